@@ -1,0 +1,64 @@
+"""Cross-entropy of each token in plain torch, a few rows at a time through one reused buffer."""
+
+from collections.abc import Iterator
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from ddp_metrics.kernels.reference import bad_label_pattern
+
+SCRATCH_SHARE: Final = 16
+SCRATCH_FLOOR_BYTES: Final = 64 << 10
+CPU_CACHE_BYTES: Final = 4 << 20
+
+
+def write_token_losses(logits: Tensor, target: Tensor, ignore_index: int | None, losses: Tensor, mask: Tensor) -> None:
+    """Fill the contiguous `losses` and `mask`. Only on the CPU does it read a tensor."""
+    vocabulary = logits.shape[-1]
+    labels = target.long()
+    if ignore_index is None:
+        mask.fill_(True)
+    else:
+        torch.ne(labels, ignore_index, out=mask)
+    out_of_range = mask & ((labels < 0) | (labels >= vocabulary))
+    if logits.is_cpu and out_of_range.any():
+        raise ValueError(
+            f"`target` holds the label {labels[out_of_range][0].item()}, which is neither in [0, {vocabulary}) nor "
+            f"ignore_index={ignore_index}. Logits that are sharded over the vocabulary must be gathered first."
+        )
+
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    budget = max(logits.numel() * logits.element_size() // SCRATCH_SHARE, SCRATCH_FLOOR_BYTES)
+    if logits.is_cpu:
+        budget = min(budget, CPU_CACHE_BYTES)
+    rows = max(1, budget // (vocabulary * dtype.itemsize))
+    scratch = logits.new_empty(rows * vocabulary, dtype=dtype)
+    peaks = logits.new_zeros(target.shape, dtype=dtype)
+    sums = torch.ones_like(peaks)
+    for chunk, scored, peak, total in _chunks(rows, logits, mask, peaks, sums):
+        if logits.is_cpu and not scored.any():
+            continue
+        shifted = scratch[: chunk.numel()].view(chunk.shape)
+        widened = chunk if chunk.dtype is dtype else shifted.copy_(chunk)
+        torch.amax(widened, -1, out=peak)
+        torch.sub(widened, peak.unsqueeze(-1), out=shifted)
+        # Not log_softmax: its running float32 sum is off by 4e-4 over 256k classes, where `sum` adds pairwise.
+        torch.sum(shifted.exp_(), -1, out=total)
+
+    chosen = logits.gather(-1, labels.clamp(0, vocabulary - 1).unsqueeze(-1)).squeeze(-1)
+    losses.copy_(peaks).sub_(chosen).add_(sums.to(losses.dtype).log_()).masked_fill_(~mask, 0.0)
+    integers, bits = bad_label_pattern(losses.dtype)
+    losses.view(integers).masked_fill_(out_of_range, bits)
+
+
+def _chunks(rows: int, logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Views of at most `rows` tokens each. Flattening instead would copy a view such as ``logits[:, :-1]``."""
+    tensors = (logits, *per_token)
+    if per_token[0].numel() <= rows:
+        yield tensors
+    elif (inner := per_token[0][0].numel()) <= rows:
+        yield from zip(*(each.split(rows // inner) for each in tensors), strict=True)
+    else:
+        for views in zip(*tensors, strict=True):
+            yield from _chunks(rows, *views)

@@ -1,0 +1,116 @@
+"""The ``(value, weight=None)`` convention, checked once for everything that takes a loss."""
+
+from math import inf
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Value: TypeAlias = Tensor | float | np.number[Any] | np.ndarray[Any, Any]
+"""What a user may pass."""
+
+Operand: TypeAlias = Tensor | float
+"""A checked input: a dense real tensor or a Python float."""
+
+
+def operand(given: object, name: str) -> Operand:
+    """Turn one argument into a tensor or a float, or say what is wrong with it."""
+    if isinstance(given, Tensor):
+        if type(given) is not Tensor:
+            given = replicated_value(given, name)
+        if given.is_complex() or given.layout is not torch.strided:
+            raise TypeError(f"`{name}` must be a dense tensor of real numbers, got {given.dtype} in {given.layout}.")
+        return given
+    if isinstance(given, (float, int, Real, np.bool_)):
+        return float(given)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
+        return torch.from_numpy(np.array(given, dtype=np.float64, order="C"))
+    raise TypeError(f"`{name}` must be a real number, a tensor or a NumPy array, got {describe(given)}.")
+
+
+def amount(given: object, name: str) -> Operand:
+    """An operand that cannot be negative. Reading a tensor is a host sync, so the kernels check those."""
+    checked = operand(given, name)
+    if isinstance(checked, float) and not 0.0 <= checked < inf:
+        raise ValueError(f"`{name}` must be finite and not negative, got {given!r}.")
+    return checked
+
+
+def weighted(value: object, weight: object) -> tuple[Operand, Operand]:
+    """Check a value and its weight. The two that come back broadcast against each other."""
+    value = operand(value, "value")
+    if weight is None:
+        return value, 1.0
+    weight = amount(weight, "weight")
+    if isinstance(value, float) or value.numel() == 1:
+        return value, weight
+    if isinstance(weight, float) or weight.ndim == 0:
+        raise ValueError(
+            f"`value` has shape {list(value.shape)} but `weight` is a scalar, which would be counted once for each "
+            "element. Pass the mean of the values with that count, or drop the count."
+        )
+    require_fit(weight, "weight", value.shape)
+    return value, weight
+
+
+def require_fit(given: Tensor, name: str, shape: torch.Size) -> None:
+    """Refuse a tensor that broadcasting would silently line up with the wrong dimension."""
+    if given.shape == shape:
+        return
+    if given.ndim == len(shape) and all(
+        size == full or size == 1 for size, full in zip(given.shape, shape, strict=True)
+    ):
+        return
+    cure = "It needs as many dimensions, each equal or 1."
+    if given.ndim < len(shape) and given.shape == shape[: given.ndim]:
+        cure += f" For one {name} per sample, pass `{name}[:{', None' * (len(shape) - given.ndim)}]`."
+    raise ValueError(
+        f"`{name}` has shape {list(given.shape)}, which does not fit `value` of shape {list(shape)}. {cure}"
+    )
+
+
+def joint_shape(value: Operand, weight: Operand) -> torch.Size:
+    """The shape of a checked pair after broadcasting."""
+    shapes = [each.shape for each in (value, weight) if isinstance(each, Tensor)]
+    return torch.Size(torch.broadcast_shapes(*shapes)) if shapes else torch.Size()
+
+
+def integer_tensor(given: object, name: str) -> Tensor:
+    """Check labels or ids."""
+    if not isinstance(given, Tensor) or given.is_floating_point() or given.is_complex() or given.dtype is torch.bool:
+        raise TypeError(f"`{name}` must be a tensor of integers, got {describe(given)}.")
+    return replicated_value(given, name)
+
+
+def replicated_value(given: Tensor, name: str) -> Tensor:
+    """Unwrap a replicated DTensor. The local part of any other placement is not the tensor's value."""
+    placements = getattr(given, "placements", None)
+    if placements is None:
+        return given
+    if not all(placement.is_replicate() for placement in placements):
+        raise ValueError(
+            f"`{name}` is a DTensor placed as {placements}, and only a replicated one has a value on this rank. "
+            f"Pass `{name}.full_tensor()`; or `{name}.to_local()` if it is sharded over samples or positions and "
+            "the metric's process group spans those shards."
+        )
+    local: Tensor = given.to_local()  # type: ignore[attr-defined]
+    return local
+
+
+def whole_number(given: object, name: str, *, least: int, most: float = inf) -> int:
+    """Check a size or a step count."""
+    if isinstance(given, bool) or not isinstance(given, (int, np.integer)):
+        raise TypeError(f"`{name}` must be an integer, got {describe(given)}.")
+    if not least <= given <= most:
+        bounds = f"at least {least}" if most == inf else f"between {least} and {most:,}"
+        raise ValueError(f"`{name}` must be {bounds}, got {given}.")
+    return int(given)
+
+
+def describe(given: object) -> str:
+    """Name a wrong argument without reading a tensor's contents."""
+    if isinstance(given, (Tensor, np.ndarray)):
+        return f"{type(given).__name__} of {given.dtype} and shape {list(given.shape)}"
+    return "None" if given is None else f"{type(given).__name__} {given!r:.60}"

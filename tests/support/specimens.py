@@ -1,0 +1,95 @@
+"""One specimen of each public metric: how to build it, feed it, and work out its result in plain Python."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import exp, fsum, log
+
+import torch
+
+import ddp_metrics as dm
+
+
+def batch(seed):
+    """Losses of 2 samples at 3 positions, and a mask that always keeps the first of each. Seed 0 masks all."""
+    generator = torch.Generator().manual_seed(seed)
+    losses = torch.rand(2, 3, generator=generator, dtype=torch.float64) * 4 + 0.1
+    return losses, torch.arange(3) < torch.randint(1, 4, (2, 1), generator=generator) * (seed > 0)
+
+
+def kept(seeds, sample=slice(None)):
+    return [loss for losses, mask in map(batch, seeds) for loss in losses[sample][mask[sample]].tolist()]
+
+
+def mean(values):
+    return fsum(values) / len(values)
+
+
+def everything(history):
+    return [seed for rank in history for seed in rank]
+
+
+def decayed_mean(history):
+    pairs = [(0.5**age, loss) for rank in history for age, seed in enumerate(reversed(rank)) for loss in kept([seed])]
+    return fsum(weight * loss for weight, loss in pairs) / fsum(weight for weight, _ in pairs)
+
+
+def as_logits(losses, mask):
+    """Two classes, of which the labelled one has the probability exp(-loss)."""
+    return (torch.stack([-losses, (-(-losses).expm1()).log()], -1), torch.where(mask, 0, -100)), {}
+
+
+def per_sample(history):
+    return [mean(kept(everything(history), sample)) for sample in range(2)]
+
+
+@dataclass
+class Specimen:
+    build: Callable
+    expected: Callable
+    """From each rank's list of batch seeds."""
+    arguments: Callable = lambda losses, mask: ((losses, mask), {})
+    collectives: int = 1
+
+    def inputs(self, seed, device="cpu"):
+        return self.arguments(*(each.to(device) for each in batch(seed)))
+
+    def feed(self, metric, seeds):
+        for seed in seeds:
+            args, kwargs = self.inputs(seed)
+            metric.update(*args, **kwargs)
+        return metric
+
+
+SPECIMENS = {
+    "MeanLoss": Specimen(dm.MeanLoss, lambda history: mean(kept(everything(history)))),
+    "Perplexity": Specimen(dm.Perplexity, lambda history: exp(mean(kept(everything(history))))),
+    "LastValue": Specimen(dm.LastValue, lambda history: mean(kept(everything(rank[-1:] for rank in history)))),
+    "LogitsPerplexity": Specimen(dm.LogitsPerplexity, lambda history: exp(mean(kept(everything(history)))), as_logits),
+    "BitsPerByte": Specimen(
+        dm.BitsPerByte,
+        lambda history: mean(kept(everything(history))) / (4 * log(2)),
+        lambda losses, mask: ((losses, mask), {"num_bytes": torch.full_like(losses, 4)}),
+    ),
+    "WindowedMean": Specimen(
+        lambda **options: dm.WindowedMean(2, **options),
+        lambda history: mean(kept(everything(rank[-2:] for rank in history))),
+    ),
+    "MovingAverage": Specimen(lambda **options: dm.MovingAverage(0.5, **options), decayed_mean),
+    "GroupedMean": Specimen(
+        lambda **options: dm.GroupedMean(["first", "second"], **options),
+        lambda history: dict(zip(["first", "second"], per_sample(history), strict=True)),
+        lambda losses, mask: ((losses, mask), {"group": torch.arange(2, device=losses.device)[:, None]}),
+    ),
+    "KeyedMean": Specimen(
+        dm.KeyedMean,
+        lambda history: {"once": mean(kept(everything(history))), "twice": 2 * mean(kept(everything(history)))},
+        lambda losses, mask: (({"twice": 2 * losses, "once": losses}, mask), {}),
+    ),
+    "Total": Specimen(dm.Total, lambda history: fsum(kept(everything(history)))),
+    "Maximum": Specimen(dm.Maximum, lambda history: max(kept(everything(history))), collectives=2),
+    "Minimum": Specimen(dm.Minimum, lambda history: min(kept(everything(history))), collectives=2),
+}
+
+
+def floats(result):
+    return {key: floats(each) for key, each in result.items()} if isinstance(result, dict) else result.tolist()
