@@ -1,0 +1,1 @@
+"""The base class, one file for each metric, and the collection."""

@@ -1,0 +1,29 @@
+"""The metrics that take just ``(value, weight)`` and tally it in the first row of their table."""
+
+from typing import Any
+
+from ddp_metrics.kernels.dispatch import accumulate
+from ddp_metrics.kernels.inputs import Value, weighted
+from ddp_metrics.metrics.base import ExactMetric
+
+
+class WeightedMetric(ExactMetric):
+    """A collection reads one input once for all its members of this kind."""
+
+    def update(self, value: Value, weight: Value | None = None) -> None:
+        """Add ``value * weight`` to the sum and `weight` to the count. An element of weight 0 is not there.
+
+        Pass a mean loss with its count or its mask, per-element values with a mask or weights, or values alone.
+        """
+        # This is the hot path: it avoids the calls to `_check` and `_add` that the other metrics make.
+        self._require_unsynced()
+        checked_value, checked_weight = weighted(value, weight)
+        self._make_room()
+        accumulate((self._table,), checked_value, checked_weight, self._skip)
+        self._table.note_update()
+
+    def _check(self, value: Value, weight: Value | None = None) -> tuple[Any, ...]:
+        return weighted(value, weight)
+
+    def _make_room(self) -> None:
+        """Called before the first row takes an update."""

@@ -1,0 +1,1 @@
+"""Everything between ranks: groups, identity, the rank check and the collectives."""

@@ -1,0 +1,110 @@
+"""What a reduction needs to know about a process group."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from ddp_metrics.kernels.table import CPU
+from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.sync.rendezvous import Rendezvous
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def global_rank() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
+def resolve(group: Any) -> dist.ProcessGroup:
+    """The group that a `process_group` argument stands for, given that torch.distributed is set up."""
+    if group is None:
+        group = dist.group.WORLD
+    elif isinstance(group, GroupReference):
+        group = group.find()
+    if not isinstance(group, dist.ProcessGroup):
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise SyncError(
+                f"Rank {dist.get_rank()} is not a member of the `process_group` that it was given. Give each rank "
+                "the group that it belongs to, or compute on the members only."
+            )
+        raise TypeError(f"`process_group` must be a ProcessGroup, such as `mesh.get_group('dp')`, got {group!r}.")
+    return group
+
+
+def rank_and_size(group: Any) -> tuple[int, int]:
+    """This rank's place in the group. A process with no group is one rank."""
+    if not is_distributed():
+        return 0, 1
+    group = resolve(group)
+    return group.rank(), group.size()
+
+
+@dataclass(frozen=True)
+class GroupReference:
+    """Stands in for a process group in a pickle, which cannot hold a live one."""
+
+    name: str
+    ranks: tuple[int, ...]
+
+    @classmethod
+    def to(cls, group: Any) -> Any:
+        if not is_distributed() or not isinstance(group, dist.ProcessGroup):
+            return group
+        return cls(group.group_name, tuple(dist.get_process_group_ranks(group)))
+
+    def find(self) -> dist.ProcessGroup:
+        for group, name in dist.distributed_c10d._world.pg_names.items():
+            if name == self.name and tuple(dist.get_process_group_ranks(group)) == self.ranks:
+                return group
+        raise SyncError(
+            f"This metric was pickled with a process group of ranks {list(self.ranks)}, which this process does not "
+            "have. Set `metric.process_group` to the group to use."
+        )
+
+
+class Peers:
+    """Facts about one group, worked out once. It holds no reference to the group, so that can be destroyed."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.ranks = dist.get_process_group_ranks(group)
+        self._rank = group.rank()
+        self._store = group.get_group_store()
+        self._accelerator = next((kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"), None)
+        if backends.get("cpu", "gloo") != "gloo":
+            self._accelerator = None
+        self._takes_cuda = backends.get("cuda") == "gloo"
+        self._bound_device = group.bound_device_id
+        options = getattr(group._get_backend(torch.device(self._accelerator or "cpu")), "options", None)
+        self.timeout: float = getattr(options, "_timeout", self._store.timeout).total_seconds()
+
+    @cached_property
+    def rendezvous(self) -> Rendezvous:
+        return Rendezvous(self._store, self._rank, len(self.ranks))
+
+    def payload_device(self, preferred: torch.device) -> torch.device:
+        """Where a payload must be. The backend may not depend on the state's device: an idle rank's is the CPU."""
+        if self._accelerator is None:
+            return preferred if preferred.type == "cuda" and self._takes_cuda else CPU
+        if preferred.type == self._accelerator:
+            return preferred
+        return self._bound_device or torch.device(
+            self._accelerator, torch.get_device_module(self._accelerator).current_device()
+        )
+
+
+_PEERS: WeakKeyDictionary[dist.ProcessGroup, Peers] = WeakKeyDictionary()
+
+
+def peers_of(group: dist.ProcessGroup) -> Peers:
+    if (peers := _PEERS.get(group)) is None:
+        peers = _PEERS[group] = Peers(group)
+    return peers

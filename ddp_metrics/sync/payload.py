@@ -1,0 +1,120 @@
+"""Packs many states into one tensor, and reduces it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ddp_metrics.kernels.reference import widen
+from ddp_metrics.kernels.table import CPU
+from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.sync.groups import peers_of
+from ddp_metrics.sync.rank_check import Subject
+
+
+class Route(NamedTuple):
+    """Whom to reduce with: a process group, through torchmetrics' `dist_sync_fn` if the user gave one."""
+
+    group: Any
+    gather: Callable[..., list[Tensor]] | None = None
+
+
+class Parts(NamedTuple):
+    """One member's flat tensors: one to add up over the ranks, and perhaps one to take the maximum of."""
+
+    sums: Tensor
+    peaks: Tensor | None = None
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Payload:
+    """A snapshot of some states, on its way to being reduced. With no route it stays this rank's own."""
+
+    def __init__(self, parts: Sequence[Parts], subject: Subject, route: Route | None, timeout: float | None) -> None:
+        self._parts = [(len(part.sums), None if part.peaks is None else len(part.peaks)) for part in parts]
+        self._title, self._timeout = subject.title, timeout
+        self._works: list[Any] = []
+        self._expected: list[float] | None = None
+        sums = [part.sums for part in parts]
+        peaks = [part.peaks for part in parts if part.peaks is not None]
+        device = next((each.device for each in sums if not each.is_cpu), CPU)
+        group = route.group if route is not None and route.gather is None else None
+        if group is not None:
+            device = peers_of(group).payload_device(device)
+            # Two 32-bit words, whose sums over a million ranks are still exact.
+            digest = subject.digest()
+            fingerprint = [float(int.from_bytes(word, "big")) for word in (digest[:4], digest[4:])]
+            self._expected = [word * group.size() for word in fingerprint]
+            sums.append(torch.tensor(fingerprint, dtype=torch.float64, device=CPU))
+        # gloo writes the result from its own thread, where an inference tensor cannot be changed.
+        with torch.inference_mode(False):
+            self._sums = torch.cat([widen(each, device) for each in sums])
+            self._peaks = torch.cat([widen(each, device) for each in peaks]) if peaks else None
+        self._snapshot_taken = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+        if group is not None:
+            self._works.append(dist.all_reduce(self._sums, group=group, async_op=True))
+            if self._peaks is not None:
+                self._works.append(dist.all_reduce(self._peaks, dist.ReduceOp.MAX, group=group, async_op=True))
+        elif route is not None and route.gather is not None:
+            self._sums = torch.stack(route.gather(self._sums, group=route.group)).sum(0)
+            if self._peaks is not None:
+                self._peaks = torch.stack(route.gather(self._peaks, group=route.group)).amax(0)
+            self._snapshot_taken = None
+
+    def done(self) -> bool:
+        if self._snapshot_taken is not None and not self._snapshot_taken.query():
+            return False
+        return all(work.is_completed() for work in self._works)
+
+    def beside_training(self) -> AbstractContextManager[object]:
+        """A context in which a host read waits for this payload, and not for the GPU work queued after it."""
+        if self._snapshot_taken is None:
+            return nullcontext()
+        stream = _side_stream(self._sums.device)
+        stream.wait_event(self._snapshot_taken)
+        return torch.cuda.stream(stream)
+
+    def unpack(self, *, verify: bool) -> list[Parts]:
+        """The reduced parts. On a GPU this only orders the streams, unless `verify` reads the fingerprint."""
+        if self._expected is not None and (verify or self._sums.is_cpu):
+            with self.beside_training():
+                self._wait()
+                if self._sums[-2:].tolist() != self._expected:
+                    raise SyncError(
+                        f"{self._title} was reduced with something else on another rank, so its value was dropped. "
+                        "Start the same reductions in the same order on every rank. If the ranks build this metric "
+                        "in different places, give it the same `name=` on each. A blocking compute() with "
+                        "`check_ranks=True` names both sides."
+                    )
+        if not self._sums.is_cpu:
+            self._wait()
+        unpacked, sums_at, peaks_at = [], 0, 0
+        for sums, peaks in self._parts:
+            highest = None if peaks is None or self._peaks is None else self._peaks[peaks_at : peaks_at + peaks]
+            unpacked.append(Parts(self._sums[sums_at : sums_at + sums], highest))
+            sums_at, peaks_at = sums_at + sums, peaks_at + (peaks or 0)
+        return unpacked
+
+    def _wait(self) -> None:
+        # A wait with a timeout would block the host under NCCL, and abort the communicator when it expires.
+        limit = [timedelta(seconds=self._timeout)] if self._timeout is not None and self._sums.is_cpu else []
+        try:
+            for work in self._works:
+                work.wait(*limit)
+        except RuntimeError as error:
+            raise SyncError(
+                f"The all-reduce of {self._title} failed: another rank has died, or never started it. See the other "
+                f"ranks' logs and restart the job, for the process group may be unusable. Cause: {error}"
+            ) from error

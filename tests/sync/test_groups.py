@@ -1,0 +1,131 @@
+import pickle
+from copy import deepcopy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+from torch.distributed.device_mesh import init_device_mesh
+
+from ddp_metrics import LogitsPerplexity, MeanLoss, MetricCollection, SyncError, token_losses
+from tests.support.programs import finish, start, torchrun
+from tests.support.ranks import free_port
+
+
+def tensor_parallel_pairs(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    metric = MeanLoss(process_group=mesh.get_group("dp"))
+    metrics = MetricCollection(
+        {"ours": MeanLoss(), "stock": torchmetrics.SumMetric()}, process_group=mesh.get_group("dp")
+    )
+    metric.update(rank // 2, 3)
+    metrics.update(3.0)
+    resumed = deepcopy(metric)
+    resumed.load_global_state_dict(metric.global_state_dict())
+    copies = [metric, deepcopy(metric), pickle.loads(pickle.dumps(metric)), resumed]
+    return (
+        [each.totals() for each in copies],
+        metrics.clone().compute(),
+        metrics["stock"].compute(),
+        pickle.dumps(metric),
+    )
+
+
+def compute_unpickled(rank, pickled):
+    with pytest.raises(SyncError, match=r"pickled with a process group of ranks \[0, 2\]"):
+        pickle.loads(pickled).compute()
+    return pickle.loads(pickled).compute_local()
+
+
+def test_a_data_parallel_subgroup_counts_replicas_once(ranks):
+    results = ranks(4, tensor_parallel_pairs)
+    assert [each[:3] for each in results] == [([(3, 6, 0)] * 4, {"ours": 3, "stock": 6}, 6)] * 4
+    assert ranks(1, compute_unpickled, results[2][3]) == [1]
+
+
+def outsider(rank):
+    metric = MeanLoss(process_group=dist.new_group([0, 1]))
+    metric.update(rank)
+    if rank < 2:
+        return metric.compute()
+    for call in (metric.compute, metric.compute_async, metric.totals, MetricCollection([metric]).compute):
+        with pytest.raises(SyncError, match="Rank 2 is not a member"):
+            call()
+    with pytest.raises(TypeError, match="`process_group` must be a ProcessGroup"):
+        MeanLoss(process_group=[0, 1]).compute()
+    return metric.compute_local()
+
+
+def test_a_non_member_gets_a_clear_error(ranks):
+    assert ranks(3, outsider) == [0.5, 0.5, 2]
+
+
+def dtensors(rank):
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    mesh = init_device_mesh("cpu", (2,))
+
+    def placed(local, placement):
+        return DTensor.from_local(local, mesh, [placement])
+
+    metric, perplexity = MeanLoss(), LogitsPerplexity()
+    metric.update(placed(torch.tensor(2.0), Replicate()), placed(torch.tensor(3), Replicate()))
+    metric.update(placed(torch.tensor(1.0), Partial()).redistribute(placements=[Replicate()], async_op=True))
+    for placement in (Partial(), Shard(0)):
+        with pytest.raises(ValueError, match=r"`value` is a DTensor .*full_tensor"):
+            metric.update(placed(torch.ones(2), placement))
+    labels = torch.zeros(3, dtype=torch.long)
+    perplexity.update(placed(torch.zeros(3, 4), Replicate()), placed(labels, Replicate()))
+    with pytest.raises(ValueError, match="sharded over the vocabulary"):
+        token_losses(placed(torch.zeros(3, 4), Shard(1)), labels)
+    return metric.totals(), perplexity.compute()
+
+
+def test_dtensors(ranks):
+    assert ranks(2, dtensors) == [((16, 8, 0), pytest.approx(4))] * 2
+
+
+def under_fsdp2(rank):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    with torch.device("meta"):
+        model = torch.nn.Linear(4, 1, bias=False)
+        model.loss, model.norm = MeanLoss(), MeanLoss()
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    model.to_empty(device="cpu")
+    torch.nn.init.ones_(model.weight)
+    loss = model(torch.full((1, 4), 1.0 + 2 * rank)).sum()
+    loss.backward()
+    model.loss.update(loss, 257 * (1 + 2 * rank))
+    model.norm.update(torch.nn.utils.clip_grad_norm_(model.parameters(), 100))
+    return model.loss.totals(), model.norm.compute()
+
+
+def test_under_fsdp2(ranks):
+    assert ranks(2, under_fsdp2) == [((257 * 40, 257 * 4, 0), 4)] * 2
+
+
+TWO_NODES = """
+import torch.distributed as dist
+from ddp_metrics import MeanLoss, SyncError
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+metrics = [MeanLoss() for _ in range(2)]
+metrics[0].update(1 + 2 * rank, 1 + 2 * rank)
+try:
+    metrics[rank].compute()
+except SyncError:
+    print("refused, then", metrics[0].compute().item())
+dist.destroy_process_group()
+"""
+
+
+def test_across_two_torchrun_agents_with_the_code_in_different_folders(tmp_path):
+    port, agents = free_port(), []
+    for node in range(2):
+        script = tmp_path / f"node{node}" / "train.py"
+        script.parent.mkdir()
+        script.write_text(TWO_NODES)
+        agents.append(start(*torchrun(1, port), "--nnodes=2", f"--node-rank={node}", script))
+    assert [finish(agent).stdout for agent in agents] == ["refused, then 2.5\n"] * 2
