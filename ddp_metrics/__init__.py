@@ -24,10 +24,19 @@ from ddp_metrics.metrics.perplexity import Perplexity
 from ddp_metrics.metrics.results import Totals
 from ddp_metrics.metrics.total import Total
 from ddp_metrics.metrics.windowed_mean import WindowedMean
+from ddp_metrics.reporting.report import Report
+from ddp_metrics.reporting.reporter import Reporter
+from ddp_metrics.reporting.steps import optimizer_steps
 from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.training.accumulation import MicroBatch, accumulation_windows
+from ddp_metrics.training.eval_sampler import EvalSampler
+from ddp_metrics.training.global_mean import global_mean
+from ddp_metrics.training.padding import real_sample_mask
+from ddp_metrics.training.rng import isolated_rng
 
 __all__ = [
     "BitsPerByte",
+    "EvalSampler",
     "GroupedMean",
     "KeyedMean",
     "LastValue",
@@ -35,12 +44,20 @@ __all__ = [
     "Maximum",
     "MeanLoss",
     "MetricCollection",
+    "MicroBatch",
     "Minimum",
     "MovingAverage",
     "Perplexity",
+    "Report",
+    "Reporter",
     "SyncError",
     "Total",
     "Totals",
     "WindowedMean",
+    "accumulation_windows",
+    "global_mean",
+    "isolated_rng",
+    "optimizer_steps",
+    "real_sample_mask",
     "token_losses",
 ]

@@ -45,7 +45,7 @@ def follow(tables: Sequence[Table], *operands: Operand) -> torch.device:
             device = each.device
             break
     else:
-        device = next((table.data.device for table in tables if not table.data.is_cpu), CPU)
+        device = reference.leading_device([table.data for table in tables])
         if device.type == "meta" and any(isinstance(each, Tensor) for each in operands):
             device = CPU
     for table in tables:

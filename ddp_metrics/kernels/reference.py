@@ -1,7 +1,7 @@
 """The update in plain torch: right on any device, with no host sync. The other paths must agree with it."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import inf, nan
 from typing import Final
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels.inputs import Operand
-from ddp_metrics.kernels.table import KEEP, STEP, TOTAL, widest_dtype
+from ddp_metrics.kernels.table import CPU, KEEP, STEP, TOTAL, widest_dtype
 
 # The loss of a label out of range is a NaN with this payload, so that `nonfinite="skip"` can tell it from the NaN of
 # a diverged model and refuse to hide it. The second pattern is the first one narrowed to float32.
@@ -24,6 +24,11 @@ def float_bits(number: float) -> int:
 
 def bad_label_pattern(dtype: torch.dtype) -> tuple[torch.dtype, int]:
     return (torch.int64, BAD_LABEL_BITS) if dtype is torch.float64 else (torch.int32, BAD_LABEL_BITS_32)
+
+
+def leading_device(operands: Iterable[Operand]) -> torch.device:
+    """The first accelerator among them, else the CPU. Work goes there, since the way back is a host sync."""
+    return next((each.device for each in operands if isinstance(each, Tensor) and not each.is_cpu), CPU)
 
 
 def widen(given: Operand, device: torch.device) -> Tensor:
@@ -59,12 +64,12 @@ def counted(value: Tensor, weight: Tensor, skip: bool) -> Tensor:
 
 def terms(value: Operand, weight: Operand, skip: bool, device: torch.device) -> Tensor:
     """What each element adds to sum, count and nonfinite, as ``[3, *shape]``."""
-    value, weight = torch.broadcast_tensors(widen(value, device), valid_amounts(widen(weight, device)))
+    values, weights = torch.broadcast_tensors(widen(value, device), valid_amounts(widen(weight, device)))
     # Select, never multiply: 0 * NaN is NaN. A bad weight is kept, and its NaN spreads to the result.
-    kept = counted(value, weight, skip) | weight.isnan()
-    nonfinite = (weight > 0) & ~value.isfinite()
+    kept = counted(values, weights, skip) | weights.isnan()
+    nonfinite = (weights > 0) & ~values.isfinite()
     return torch.stack(
-        [torch.where(kept, value * weight, 0.0), torch.where(kept, weight, 0.0), nonfinite.to(value.dtype)]
+        [torch.where(kept, values * weights, 0.0), torch.where(kept, weights, 0.0), nonfinite.to(values.dtype)]
     )
 
 

@@ -22,7 +22,7 @@ def widest_dtype(device: torch.device) -> torch.dtype:
 
 def cells_of(data: Tensor) -> "memoryview[float]":
     """The cells of a CPU table as Python floats, which are many times cheaper to update than tensors."""
-    return memoryview(data.numpy().reshape(-1)).cast("B").cast("d")
+    return data.numpy().reshape(-1).data.cast("B").cast("d")
 
 
 class Table:

@@ -238,7 +238,7 @@ class ExactMetric(Metric):
             self._restore(self._unsynced)
             self._is_synced, self._unsynced = False, None
 
-    def add_state(self, name: str, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def add_state(self, name: str, *_: Any, **__: Any) -> None:
         raise TypeError(
             f"{type(self).__name__} would not reduce the extra state {name!r}. Put it in a metric of its own, and "
             "both in a MetricCollection."

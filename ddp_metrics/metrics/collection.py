@@ -185,7 +185,8 @@ class MetricCollection(torchmetrics.MetricCollection):
     def _feed(self, args: tuple[Any, ...], kwargs: dict[str, Any], stock_method: str) -> dict[str, Any]:
         """Check the input for all our members before changing any. Returns what the stock members return."""
         fused: list[WeightedMetric] = []
-        checked, foreign, used = [], [], set()
+        checked, foreign = [], []
+        used: set[str] = set()
         shared_input: tuple[Any, ...] = ()
         for key, metric in self._modules.items():
             if not isinstance(metric, ExactMetric) or stock.overrides(metric, "update"):
@@ -247,7 +248,7 @@ class MetricCollection(torchmetrics.MetricCollection):
         groups = [self._group, *(each.process_group for each in self.modules() if isinstance(each, Metric))]
         memo.update({id(group): group for group in groups})
         copy = memo[id(self)] = type(self).__new__(type(self))
-        copy.__setstate__(deepcopy(vars(self), memo))
+        vars(copy).update(deepcopy(vars(self), memo))
         return copy
 
 

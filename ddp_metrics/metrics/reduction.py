@@ -42,7 +42,7 @@ def route_of(metric: Metric, purpose: Purpose) -> Route | None:
 
 def uncompiled(function: Callable[[], T]) -> T:
     """Call `function` outside any compiled region. As a decorator, `disable` would import Triton with this package."""
-    return torch.compiler.disable(function)() if torch.compiler.is_compiling() else function()  # type: ignore[no-any-return]
+    return torch.compiler.disable(function)() if torch.compiler.is_compiling() else function()
 
 
 class Reduction:
@@ -59,7 +59,9 @@ class Reduction:
         purpose = request.purpose
         self._blocking, self._serial = request.blocking, next_serial()
         in_collection = latest_of_stock is not None
-        means, exact, packed, separate = {}, {}, {}, {}
+        means, exact = {}, {}
+        packed: dict[str, Metric] = {}
+        separate: dict[str, Metric] = {}
         lines, keys = [], {}
         self._latest: dict[str, Latest] = {}
         # Sorted, because ranks may have listed the members in different orders.

@@ -18,7 +18,7 @@ class Totals(NamedTuple):
     """What a metric has accumulated on all ranks. Each field is shaped like the metric's result."""
 
     sum: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
     nonfinite: Any
 
 

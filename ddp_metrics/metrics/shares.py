@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from ddp_metrics.kernels.reference import widen
+from ddp_metrics.kernels.reference import leading_device, widen
 from ddp_metrics.kernels.table import CPU, STEP, TOTAL
 from ddp_metrics.metrics.results import Keys, Purpose
 from ddp_metrics.sync.payload import Parts
@@ -49,7 +49,7 @@ class MeansShare:
 
     def pack(self) -> Parts:
         tables = [metric._table.data for metric in self._metrics.values()]
-        device = next((table.device for table in tables if not table.is_cpu), CPU)
+        device = leading_device(tables)
         if device != CPU:
             tables = [table if table.device == device else widen(table, device) for table in tables]
         return Parts(torch.cat(tables)[:, self._columns].flatten())

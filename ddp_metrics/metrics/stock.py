@@ -15,7 +15,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min
 from ddp_metrics.kernels.table import CPU, widest_dtype
 from ddp_metrics.metrics import saved
 from ddp_metrics.metrics.results import Purpose, States
-from ddp_metrics.sync.collectives import gather_objects
+from ddp_metrics.sync.collectives import gather_list_state, gather_objects
 from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.sync.payload import Parts, Route
 
@@ -114,14 +114,16 @@ class StockShare:
 @contextmanager
 def _uncached(metric: Metric, *, local: bool) -> Iterator[None]:
     """A cached value would be of the wrong scope, or make one rank skip the collectives that its peers issue."""
-    nested = [(each, each._to_sync) for each in metric.modules() if isinstance(each, Metric)]
-    for each, to_sync in nested:
+    nested = [(each, each._to_sync, each.dist_sync_fn) for each in metric.modules() if isinstance(each, Metric)]
+    for each, to_sync, gather in nested:
         each._computed, each._to_sync = None, to_sync and not local
+        if gather is None and _is_simple(each) and dim_zero_cat in each._reductions.values():
+            each.dist_sync_fn = gather_list_state
     try:
         yield
     finally:
-        for each, to_sync in nested:
-            each._computed, each._to_sync = None, to_sync
+        for each, to_sync, gather in nested:
+            each._computed, each._to_sync, each.dist_sync_fn = None, to_sync, gather
 
 
 def compute_local(metric: Metric) -> Any:
@@ -137,27 +139,26 @@ def reduce_alone(metric: Metric, purpose: Purpose, route: Route | None) -> Any:
     local = apply_to_collection(metric.metric_state, Tensor, lambda each: each.detach().to(CPU, copy=True))
     ranks = [local] if route is None else gather_objects(local, route.group)
     merged: dict[str, Any] = {}
-    for name, reduction in metric._reductions.items():
+    reductions: dict[str, Any] = metric._reductions
+    for name, reduction in reductions.items():
         states = [rank[name] for rank in ranks]
-        merged[name] = (
-            [item for state in states for item in state]
-            if isinstance(local[name], list)
-            else reduction(torch.stack(states))
-        )  # type: ignore[operator, misc]
+        if isinstance(local[name], list):
+            merged[name] = [item for state in states for item in state]
+        else:
+            merged[name] = reduction(torch.stack(states))
     return States(merged)
 
 
 def is_savable(metric: Metric) -> bool:
     """Whether one rank holding the reduced states is as good as each holding its own."""
-    return (
-        is_ours(metric)
-        or (_is_simple(metric)
+    return is_ours(metric) or (
+        _is_simple(metric)
         and all(
             reduction in (dim_zero_cat, None)
             if isinstance(metric._defaults[name], list)
             else reduction in (dim_zero_sum, *_SIGNS)
             for name, reduction in metric._reductions.items()
-        ))
+        )
     )
 
 

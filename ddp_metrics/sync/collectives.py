@@ -1,10 +1,11 @@
-"""Small collectives that need no rank check, because every training step or epoch issues them on all ranks."""
+"""The collectives besides a payload's. They have no rank check of their own."""
 
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from ddp_metrics.kernels.reference import widen
 from ddp_metrics.sync.groups import is_distributed, peers_of, resolve
@@ -33,3 +34,15 @@ def gather_objects(local: T, group: Any = None) -> list[T]:
     with torch.inference_mode(False):
         dist.all_gather_object(gathered, local, group=group)
     return gathered
+
+
+def gather_list_state(local: Tensor, group: Any = None) -> list[Tensor]:
+    """torchmetrics' own gather, made safe for a rank that holds no item or one scalar.
+
+    There its tensor has another dtype or number of dimensions than its peers', which aborts the process.
+    """
+    layouts = gather_objects((local.dtype, local.shape), group)
+    if any(shape for _, shape in layouts):
+        dtype, shape = max(layouts, key=lambda layout: layout[1].numel())
+        local = torch.atleast_1d(local) if local.numel() else local.new_empty((0, *shape[1:]), dtype=dtype)
+    return gather_all_tensors(local, group)

@@ -84,7 +84,7 @@ class Peers:
         self._takes_cuda = backends.get("cuda") == "gloo"
         self._bound_device = group.bound_device_id
         options = getattr(group._get_backend(torch.device(self._accelerator or "cpu")), "options", None)
-        self.timeout: float = getattr(options, "_timeout", self._store.timeout).total_seconds()
+        self.timeout: float = getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
     @cached_property
     def rendezvous(self) -> Rendezvous:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ddp_metrics.kernels.reference import widen
+from ddp_metrics.kernels.reference import leading_device, widen
 from ddp_metrics.kernels.table import CPU
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import peers_of
@@ -48,7 +48,7 @@ class Payload:
         self._expected: list[float] | None = None
         sums = [part.sums for part in parts]
         peaks = [part.peaks for part in parts if part.peaks is not None]
-        device = next((each.device for each in sums if not each.is_cpu), CPU)
+        device = leading_device(sums)
         group = route.group if route is not None and route.gather is None else None
         if group is not None:
             device = peers_of(group).payload_device(device)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from datetime import timedelta
 from time import monotonic
-from typing import Final
-
-import torch.distributed as dist
+from typing import Any, Final
 
 # Rounds reuse a ring of slots, so the store never grows. Whoever is first in round n knows that all have left
 # round n - 2, and wipes that slot for round n + 2.
@@ -31,7 +29,7 @@ class Rendezvous:
     round, so the ranks stay in step however often one of them times out.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         # Kept in the store, because a restarted job may inherit that along with the slots' contents.
         self._round_key = f"ddp_metrics/round/{rank}"

@@ -168,3 +168,15 @@ def mixed_scopes(rank):
 def test_members_keep_their_own_scope(ranks):
     shared = {"world": 6, "pair": 3}
     assert ranks(3, mixed_scopes) == [{**shared, "mine": 1}, shared, shared]
+
+
+def rank_list_states(rank):
+    metrics = MetricCollection({"auroc": torchmetrics.classification.MulticlassAUROC(2)})
+    if rank == 1:
+        metrics.update(torch.tensor([[0.9, 0.1], [0.6, 0.4], [0.7, 0.3], [0.2, 0.8]]), torch.tensor([0, 0, 1, 1]))
+    return metrics.compute()
+
+
+def test_a_list_state_that_is_empty_on_one_rank(ranks):
+    # Three of the four pairs of a positive and a negative are in order.
+    assert ranks(2, rank_list_states) == [{"auroc": 0.75}] * 2

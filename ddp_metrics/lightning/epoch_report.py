@@ -1,0 +1,107 @@
+"""One line an epoch, with the values that ModelCheckpoint sees."""
+
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ddp_metrics.kernels.inputs import describe
+from ddp_metrics.lightning.compat import Callback, Checkpoint, LightningModule, Trainer, callbacks_of
+from ddp_metrics.lightning.pitfalls import Pitfalls
+from ddp_metrics.reporting.formatting import step_field, value_fields
+from ddp_metrics.reporting.output import log_line
+from ddp_metrics.reporting.report import Report, flat_values
+from ddp_metrics.sync.collectives import gather_objects
+
+
+class EpochReport(Callback):
+    """Logs one line on rank 0 for each training epoch, `validate` and `test`, through the logger `ddp_metrics`.
+
+    It also makes a manual `compute()` in the module's `on_train_epoch_end` safe under the progress bar, and warns
+    once of keys that differ between ranks and of evaluation samplers that pad.
+
+    Args:
+        on_synced: Called with the epoch's `Report` on every rank, once all its metrics are reduced.
+        keys: Wildcards for the keys to report; by default all.
+
+    >>> callback = EpochReport(keys=["*/loss", "val/*"])
+    """
+
+    def __init__(
+        self, on_synced: Callable[[Report], object] | None = None, keys: str | Sequence[str] | None = None
+    ) -> None:
+        if on_synced is not None and not callable(on_synced):
+            raise TypeError(f"`on_synced` must be a function or None, got {describe(on_synced)}.")
+        patterns = ["*"] if keys is None else [keys] if isinstance(keys, str) else keys
+        if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+            raise TypeError(f"`keys` must be a list of wildcards such as 'val/*', got {describe(keys)}.")
+        self._on_synced, self._patterns = on_synced, list(patterns)
+        self._pitfalls = Pitfalls()
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        # A callback cannot choose its turn, and this one needs both the first and the last of `on_train_epoch_end`.
+        last = _AfterAllHooks(self)
+        trainer.callbacks = [_BeforeAllHooks(last), *trainer.callbacks, last]
+
+    def on_fit_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        trainer.callbacks = [
+            each for each in callbacks_of(trainer) if not isinstance(each, (_BeforeAllHooks, _AfterAllHooks))
+        ]
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_fit_end(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._pitfalls.check_padding("validation", trainer.val_dataloaders, trainer.num_val_batches)
+        if trainer.state.fn == "validate":
+            self._report(trainer, "validate", trainer.callback_metrics)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pitfalls.check_padding("test", trainer.test_dataloaders, trainer.num_test_batches)
+        self._report(trainer, "test", trainer.callback_metrics)
+
+    def _report(self, trainer: Trainer, heading: str, monitored: Mapping[str, Any]) -> None:
+        # What evaluation logs on step reaches the loggers only, and can be just as wrong.
+        ranks = gather_objects((flat_values(monitored), flat_values(trainer.logged_metrics)))
+        self._pitfalls.check_agreement([{**logged, **values} for values, logged in ranks])
+        # Rank 0's values on every rank, so that what `on_synced` decides is the same everywhere.
+        values = {
+            key: value
+            for key, value in sorted(ranks[0][0].items())
+            if any(key == pattern or fnmatchcase(key, pattern) for pattern in self._patterns)
+        }
+        step = trainer.global_step
+        if trainer.is_global_zero:
+            log_line([heading, step_field(step, None), *value_fields(values)])
+        if self._on_synced is not None:
+            self._on_synced(
+                Report(step=step, epoch=trainer.current_epoch, values=values, is_main=trainer.is_global_zero)
+            )
+
+
+class _AfterAllHooks(Checkpoint):
+    """Saves nothing. Only a `Checkpoint` gets `on_train_epoch_end` after the module has."""
+
+    def __init__(self, owner: EpochReport) -> None:
+        self._owner = owner
+        self.from_earlier_epochs: dict[str, Any] | None = None
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning keeps a key for good, but replaces its tensor whenever it is logged again.
+        old = self.from_earlier_epochs or {}
+        fresh = {key: value for key, value in trainer.callback_metrics.items() if value is not old.get(key)}
+        self.from_earlier_epochs = {}
+        self._owner._report(trainer, f"epoch {trainer.current_epoch}", fresh)
+
+
+class _BeforeAllHooks(Callback):
+    def __init__(self, last: _AfterAllHooks) -> None:
+        self._last = last
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._last.from_earlier_epochs is not None:
+            self._last.from_earlier_epochs = dict(trainer.callback_metrics)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Reading this computes the logged metrics. Else the progress bar would, on rank 0 alone and out of turn.
+        _ = trainer.callback_metrics

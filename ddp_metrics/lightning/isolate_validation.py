@@ -1,0 +1,70 @@
+"""Keeps validation from shifting the random numbers of training."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final
+
+from torch.utils.data import DataLoader
+
+from ddp_metrics.lightning import compat
+from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
+from ddp_metrics.training.rng import Generator, isolated_rng, restorer
+
+# No public hook will do: by `on_validation_start` the loader's iterator has drawn its seed. The last of these makes an
+# iterator too, when a run resumes.
+_METHODS: Final = ("run", "setup_data", "increment_progress_to_evaluation_end")
+
+
+class IsolateValidation(Callback):
+    """Makes training bit-identical with validation on, off or at another batch size.
+
+    Around each validation it restores the generators that `isolated_rng` does, those of the training loaders, those
+    that are attributes of the model or the data module, and any given here.
+
+    >>> callback = IsolateValidation()
+    """
+
+    def __init__(self, *generators: Generator) -> None:
+        for generator in generators:
+            restorer(generator)
+        self._generators = generators
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            methods = {name: compat.internal(trainer, f"{compat.VALIDATION_LOOP}.{name}", self) for name in _METHODS}
+            loop = compat.internal(trainer, compat.VALIDATION_LOOP, self)
+            for name, method in methods.items():
+                setattr(loop, name, partial(self._isolated, trainer, method))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for name in _METHODS:
+            vars(trainer.fit_loop.epoch_loop.val_loop).pop(name, None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def _isolated(self, trainer: Trainer, method: Callable[[], Any]) -> Any:
+        owners = [*trainer.lightning_module.modules(), getattr(trainer, "datamodule", None)]
+        with isolated_rng(*self._generators, *_held_by(owners), *_of_loaders(trainer.train_dataloader)):
+            if not trainer.sanity_checking:
+                return method()
+            # The training loaders do not exist yet, and may turn out to share a generator with these.
+            loop = trainer.fit_loop.epoch_loop.val_loop
+            type(loop).setup_data(loop)
+            with isolated_rng(*_of_loaders(trainer.val_dataloaders)):
+                return method()
+
+
+def _of_loaders(loaders: Any) -> list[Generator]:
+    return _held_by(
+        [
+            part
+            for loader in compat.flat_loaders(loaders)
+            if isinstance(loader, DataLoader)
+            for part in (loader, loader.dataset, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        ]
+    )
+
+
+def _held_by(owners: list[Any]) -> list[Generator]:
+    return [each for owner in owners for each in getattr(owner, "__dict__", {}).values() if isinstance(each, Generator)]

@@ -1,0 +1,39 @@
+"""Warnings about the ways in which most wrong dashboards begin."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ddp_metrics.lightning.compat import flat_loaders, warn_on_main
+from ddp_metrics.training.padding import unmasked_repeats
+
+
+class Pitfalls:
+    """Names each key and each loader once."""
+
+    def __init__(self) -> None:
+        self._keys: set[str] = set()
+        self._loaders: set[str] = set()
+
+    def check_agreement(self, ranks: Sequence[Mapping[str, float]]) -> None:
+        # By their text, so that a NaN equals a NaN. A key that only one rank logs is meant to be local.
+        differing = sorted(
+            key for key in ranks[0].keys() - self._keys if len({repr(each[key]) for each in ranks if key in each}) > 1
+        )
+        if differing:
+            self._keys.update(differing)
+            warn_on_main(
+                f"The ranks have different values for {', '.join(map(repr, differing))}, so what is logged is rank 0's "
+                "alone. For a plain number, log a metric such as MeanLoss instead, or pass `sync_dist=True`. For a "
+                "metric logged on step, use StepReport, or build it with `dist_sync_on_step=True`."
+            )
+
+    def check_padding(self, stage: str, loaders: Any, batches_run: Sequence[float]) -> None:
+        for index, (loader, limit) in enumerate(zip(flat_loaders(loaders), batches_run, strict=False)):
+            name = f"{stage} loader {index}"
+            if name not in self._loaders and (repeats := unmasked_repeats(loader, limit)):
+                self._loaders.add(name)
+                warn_on_main(
+                    f"The sampler of {name} repeats {repeats} of its samples to even out the ranks, so its scores "
+                    "depend on the number of ranks. Give it `sampler=EvalSampler(dataset)`, or weigh each batch by "
+                    "`real_sample_mask(loader, batch_idx)`."
+                )

@@ -1,0 +1,101 @@
+"""Global values for each interval of steps, sent to the trainer's loggers."""
+
+from contextlib import suppress
+from math import inf
+from operator import attrgetter
+from typing import Any
+
+from torchmetrics import Metric
+
+from ddp_metrics.kernels.inputs import describe, whole_number
+from ddp_metrics.lightning import compat
+from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
+from ddp_metrics.reporting.intervals import Intervals, is_running
+from ddp_metrics.sync.errors import SyncError
+
+
+class StepReport(Callback):
+    """Every `every` optimizer steps, logs the module's attribute `metrics` over all ranks, without blocking.
+
+    A report resets the metrics, except the running ones, so they must not also go to `self.log`. Values are logged at
+    the number of optimizer steps done, and the remainder when training ends.
+
+    >>> callback = StepReport("step_metrics", every=50)
+    """
+
+    def __init__(self, metrics: str, every: int) -> None:
+        if not isinstance(metrics, str):
+            raise TypeError(f"`metrics` must be the name of the module's attribute, got {describe(metrics)}.")
+        self._attribute, self._every = metrics, whole_number(every, "every", least=1)
+        self._intervals: Intervals | None = None
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(metrics=self._attribute)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._logged_ids(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        try:
+            metrics = attrgetter(self._attribute)(pl_module)
+        except AttributeError:
+            raise ValueError(
+                f"StepReport was given {self._attribute!r}, which is no attribute of {type(pl_module).__name__}."
+            ) from None
+        self._intervals = Intervals(metrics, self._every, trainer.global_step)
+        if not trainer.loggers:
+            compat.warn_on_main(f"StepReport({self._attribute!r}) has nowhere to write: the Trainer has no logger.")
+
+    # Not `on_train_batch_end`: the module's own hook of that name runs after ours, and may still update the metrics.
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._advance(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._intervals is not None and trainer.global_step >= self._intervals.due_at:
+            # The progress bar may have started to compute the logged metrics on rank 0. They must go first everywhere.
+            _ = trainer.callback_metrics
+        self._advance(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._intervals is not None and trainer.global_step > self._intervals.opened_at:
+            self._intervals.close(trainer.global_step)
+        self._send(trainer, wait_through=inf)
+        self._intervals = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        with suppress(SyncError):
+            self._send(trainer)
+        self._intervals = None
+
+    def _members(self) -> list[Metric]:
+        return [] if self._intervals is None else list(self._intervals.members.values())
+
+    def _about_to_reset(self, trainer: Trainer) -> list[Metric]:
+        """The members that hold an interval which has ended."""
+        has_ended = self._intervals is not None and trainer.global_step >= self._intervals.due_at
+        return [metric for metric in self._members() if has_ended and not is_running(metric)]
+
+    def _logged_ids(self, trainer: Trainer) -> set[int]:
+        loops = compat.TRAINING_RESULTS, compat.VALIDATION_RESULTS
+        return {each for results in loops for each in compat.logged_ids(trainer, results, self)}
+
+    def _advance(self, trainer: Trainer) -> None:
+        if self._intervals is None:
+            return
+        logged = self._logged_ids(trainer)
+        for name, metric in self._intervals.members.items():
+            if id(metric) in logged:
+                raise ValueError(
+                    f"The metric {name!r} of {self._attribute!r} goes to both StepReport and `self.log`, and each "
+                    "would reset it under the other. Give one of them a `clone()`, and update both."
+                )
+        if trainer.global_step >= self._intervals.due_at:
+            self._intervals.close(trainer.global_step)
+        self._send(trainer)
+
+    def _send(self, trainer: Trainer, wait_through: float = -1) -> None:
+        for report in () if self._intervals is None else self._intervals.finished(wait_through):
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(report.values), step=report.step)
+                logger.save()

@@ -1,0 +1,54 @@
+"""Where lines go: the logger, or one line on a terminal."""
+
+import logging
+import os
+import sys
+from typing import Final
+
+from tqdm import tqdm
+from tqdm.utils import disp_len
+
+from ddp_metrics.reporting.formatting import SEPARATOR, step_field
+
+_MORE: Final = " ..."
+_NARROWEST_BAR: Final = 12
+
+_log = logging.getLogger("ddp_metrics")
+if _log.level == logging.NOTSET:
+    _log.setLevel(logging.INFO)
+
+
+def log_line(fields: list[str]) -> None:
+    line = SEPARATOR.join(fields)
+    # A handler of our own would double each line for a user who sets up logging, and logging's last resort drops INFO.
+    if _log.hasHandlers():
+        _log.info("%s", line)
+    elif _log.isEnabledFor(logging.INFO):
+        print(line, file=sys.stderr, flush=True)
+
+
+class TerminalLine:
+    """A tqdm line on standard error. It drops whole fields to fit, since half a number would read as another."""
+
+    def __init__(self, step: int, total: int | None) -> None:
+        self._bar = tqdm(desc=step_field(step, total), total=total, bar_format="{desc}", ncols=_width(), nrows=20)
+
+    def show(self, step: int, fields: list[str]) -> None:
+        bar, width = self._bar, _width()
+        text = fields[0]
+        for position, field in enumerate(fields[1:], 2):
+            if disp_len(text + SEPARATOR + field + _MORE * (position < len(fields))) > width:
+                text += _MORE
+                break
+            text += SEPARATOR + field
+        has_bar = 0 < step <= (bar.total or 0) and width - disp_len(text) >= _NARROWEST_BAR
+        bar.ncols, bar.n, bar.bar_format = width, step, "{desc} |{bar}|" if has_bar else "{desc}"
+        bar.set_description_str(text)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _width() -> int:
+    # A terminal that nobody has sized has 0 columns. Writing into the last one would wrap on some.
+    return (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1

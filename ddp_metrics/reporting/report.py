@@ -1,0 +1,38 @@
+"""What a report holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What `on_report` and `on_synced` get, on every rank at the same step. What is unknown is None.
+
+    >>> Report(step=50, values={"loss": 2.5}, is_main=True).values["loss"]
+    2.5
+    """
+
+    step: int
+    """The number of optimizer steps done when the values were taken."""
+    epoch: int | None = None
+    values: dict[str, float]
+    is_main: bool
+    """Whether this is global rank 0."""
+    steps_per_second: float | None = None
+    tokens_per_second: float | None = None
+
+
+def flat_values(results: Mapping[str, object]) -> dict[str, float]:
+    """One float for each name. The parts of a dict or a vector become ``name/key`` and ``name/0``."""
+    flat: dict[str, float] = {}
+    for name, result in results.items():
+        value = result.tolist() if isinstance(result, Tensor) else result
+        if isinstance(value, (Mapping, list, tuple)):
+            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+            flat.update(flat_values({f"{name}/{key}": part for key, part in parts}))
+        elif isinstance(value, Real):
+            flat[name] = float(value)
+    return flat

@@ -1,0 +1,149 @@
+"""Periodic reports from a raw training loop."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from typing import TYPE_CHECKING, Any, Final
+
+from torchmetrics import Metric
+
+from ddp_metrics.kernels.inputs import describe, whole_number
+from ddp_metrics.metrics.collection import MetricCollection
+from ddp_metrics.reporting.formatting import progress_fields
+from ddp_metrics.reporting.intervals import Intervals
+from ddp_metrics.reporting.output import TerminalLine, log_line
+from ddp_metrics.reporting.report import Report
+from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.sync.groups import global_rank, rank_and_size
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# `on_report` runs a fixed number of steps after its report, not whenever the result arrives. That way all ranks run it
+# at the same step, and it may stop the run or save a checkpoint.
+MAX_LAG: Final = 10
+
+
+class Reporter:
+    """Every `every` optimizer steps, and for the remainder on exit, reports `metrics` over all ranks without blocking.
+
+    Use it on every rank. Global rank 0 shows one line on a terminal, and otherwise logs one for each report. A report
+    resets the metrics, except the running ones: `WindowedMean`, `MovingAverage` and `Total`.
+
+    Args:
+        metrics: A metric or a `MetricCollection`.
+        every: Optimizer steps between reports.
+        total: The run's optimizer steps; see `optimizer_steps`.
+        start: The step that the run resumes from.
+        tokens: The member whose count is a number of tokens, for tokens per second.
+        writer: A TensorBoard `SummaryWriter`. Only global rank 0's is used.
+        on_report: Called with each `Report`, on every rank at the same step, at most `every` or 10 steps after it.
+
+    >>> from ddp_metrics import MeanLoss
+    >>> loss = MeanLoss(name="loss")
+    >>> with Reporter(loss, every=2, on_report=lambda report: print(report.step, report.values)) as reporter:
+    ...     for batch_loss in (1.0, 3.0, 4.0):
+    ...         loss.update(batch_loss)
+    ...         reporter.step()
+    2 {'loss': 2.0}
+    3 {'loss': 4.0}
+    """
+
+    def __init__(
+        self,
+        metrics: Metric | MetricCollection,
+        *,
+        every: int,
+        total: int | None = None,
+        start: int = 0,
+        tokens: str | None = None,
+        writer: Any = None,
+        on_report: Callable[[Report], object] | None = None,
+    ) -> None:
+        every = whole_number(every, "every", least=1)
+        self._total = None if total is None else whole_number(total, "total", least=0)
+        self._step = whole_number(start, "start", least=0)
+        if writer is not None and not hasattr(writer, "add_scalar"):
+            raise TypeError(f"`writer` must be a SummaryWriter, got {describe(writer)}. For others, use `on_report`.")
+        if on_report is not None and not callable(on_report):
+            raise TypeError(f"`on_report` must be a function or None, got {describe(on_report)}.")
+        self._intervals = Intervals(metrics, every, self._step, tokens)
+        self._writer, self._on_report, self._lag = writer, on_report, min(every, MAX_LAG)
+        self._terminal: TerminalLine | None = None
+        self._undelivered: deque[Report] = deque()
+        self._is_open = False
+        self._busy_at = 0
+
+    def __enter__(self) -> Self:
+        if self._is_open:
+            raise RuntimeError("This Reporter is already in use by another `with` block.")
+        self._is_open = True
+        if global_rank() == 0 and sys.stderr.isatty():
+            self._terminal = TerminalLine(self._step, self._total)
+        self._intervals.restart_clock()
+        return self
+
+    def step(self, number: int | None = None) -> None:
+        """Call it after each optimizer step, or at any time with the framework's own count of them."""
+        if number is None:
+            number = self._step + 1
+        elif type(number) is not int or number < self._step:
+            number = whole_number(number, "number", least=self._step)
+        if number == self._step:
+            return
+        if number >= self._busy_at:
+            self._work(number)
+        else:
+            self._step = number
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        try:
+            if error_type is None:
+                if self._step > self._intervals.opened_at:
+                    self._intervals.close(self._step)
+                self._show(wait_through=inf)
+                self._deliver(through=inf)
+            else:
+                # The other ranks may be gone: start nothing, wait for nothing, and leave the first error in view.
+                with suppress(SyncError):
+                    self._show()
+        finally:
+            self._is_open, self._busy_at = False, 0
+            if self._terminal is not None:
+                self._terminal.close()
+                self._terminal = None
+            if global_rank() == 0 and hasattr(self._writer, "flush"):
+                self._writer.flush()
+
+    def _work(self, step: int) -> None:
+        if not self._is_open:
+            raise RuntimeError("Call `step()` inside `with Reporter(...) as reporter:`, which reports the last steps.")
+        self._step, intervals = step, self._intervals
+        if step >= intervals.due_at:
+            intervals.close(step)
+        self._show(wait_through=-1 if self._on_report is None else step - self._lag)
+        self._deliver(through=step if rank_and_size(None)[1] == 1 else step - self._lag)
+        self._busy_at = intervals.due_at if intervals.is_idle and not self._undelivered else step + 1
+
+    def _show(self, wait_through: float = -1) -> None:
+        for report in self._intervals.finished(wait_through):
+            if self._on_report is not None:
+                self._undelivered.append(report)
+            if not report.is_main:
+                continue
+            fields = progress_fields(report, self._total)
+            if self._terminal is None:
+                log_line(fields)
+            else:
+                self._terminal.show(report.step, fields)
+            if self._writer is not None:
+                for name, value in report.values.items():
+                    self._writer.add_scalar(name, value, report.step)
+
+    def _deliver(self, through: float) -> None:
+        while self._on_report is not None and self._undelivered and self._undelivered[0].step <= through:
+            self._on_report(self._undelivered.popleft())

@@ -1,0 +1,1 @@
+"""Training and evaluating on many ranks as one process would."""

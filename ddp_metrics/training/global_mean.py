@@ -1,0 +1,70 @@
+"""A loss whose value and gradients are those of the mean over all ranks."""
+
+from types import SimpleNamespace
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.inputs import Operand, Value, weighted
+from ddp_metrics.kernels.table import widest_dtype
+from ddp_metrics.sync.collectives import sum_over_ranks
+from ddp_metrics.sync.groups import rank_and_size
+
+# GlobalMeanGradients clears and reads this, so as not to correct a loss twice. It is a flag rather than a mark on the
+# autograd graph, which compilation would hide.
+USAGE: Final = SimpleNamespace(has_corrected_a_loss=False)
+
+
+def global_mean(value: Value, weight: Value | None = None, *, process_group: Any = None) -> Tensor:
+    """The weighted mean over all ranks, as a loss: once DDP or FSDP has averaged its gradients, they are that mean's.
+
+    Every rank must call it. It takes one collective, and is 0 if no rank has weight. The result is float32, or float64
+    for a float64 `value`. Weight 0 sends a zero gradient into `value`, but cannot undo a 0/0 further back.
+
+    >>> losses = torch.tensor([1.0, 3.0, float("nan")], requires_grad=True)
+    >>> loss = global_mean(losses, torch.tensor([True, True, False]))
+    >>> loss.backward()
+    >>> loss.item(), losses.grad.tolist()
+    (2.0, [0.5, 0.5, 0.0])
+    """
+    operands = weighted(value, weight)
+    device = reference.leading_device(operands)
+    values, weights = torch.broadcast_tensors(*(_widen_in_graph(each, device) for each in operands))
+    weights = reference.valid_amounts(weights)
+    local_sum, local_count = (torch.where(weights > 0, values, 0.0) * weights).sum(), weights.sum()
+
+    total, count = sum_over_ranks(torch.stack([local_sum, local_count]), process_group).to(device).unbind()
+    share = reciprocal_or_zero(count)
+    mean = torch.where(count == 0, 0.0, total / count)
+    # This rank's term in the derivative of total / count, times the number of ranks that will be averaged over.
+    surrogate = (local_sum - mean * local_count) * share * rank_and_size(process_group)[1]
+    if surrogate.requires_grad:
+        USAGE.has_corrected_a_loss = True
+    is_double = isinstance(operands[0], Tensor) and operands[0].dtype is torch.float64
+    loss: Tensor = _WithGradientOf.apply(mean, surrogate)  # type: ignore[no-untyped-call]
+    return loss if is_double else loss.float()
+
+
+def reciprocal_or_zero(count: Tensor) -> Tensor:
+    """What each of `count` targets weighs. The NaN of a bad count stays."""
+    return torch.where(count == 0, 0.0, 1 / count)
+
+
+def _widen_in_graph(given: Operand, device: torch.device) -> Tensor:
+    if isinstance(given, Tensor) and given.requires_grad:
+        return given.to(device, widest_dtype(device))
+    return reference.widen(given, device)
+
+
+class _WithGradientOf(torch.autograd.Function):
+    """``value + (surrogate - surrogate.detach())``, except that an infinite loss stays infinite."""
+
+    @staticmethod
+    def forward(context: Any, value: Tensor, surrogate: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient

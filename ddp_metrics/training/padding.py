@@ -1,0 +1,107 @@
+"""Tells a loader's real samples from the repeats that even out the ranks."""
+
+from typing import Any, Final
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from ddp_metrics.kernels.inputs import describe, whole_number
+from ddp_metrics.kernels.table import CPU
+from ddp_metrics.sync.groups import rank_and_size
+from ddp_metrics.training.eval_sampler import EvalSampler
+
+_masked: Final[WeakSet[DataLoader[Any]]] = WeakSet()
+
+
+class _UnknownPadding(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"The padding of this loader cannot be known: {reason}. Use a DataLoader with a `batch_size` on torch's "
+            "DistributedSampler or on EvalSampler, or one that Accelerate has prepared without `dispatch_batches`."
+        )
+
+
+def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
+    """One bool for each sample of that batch on this rank, False for a repeat. It is on the CPU.
+
+    >>> samples = ["a", "b", "c"]
+    >>> loader = DataLoader(samples, batch_size=2, sampler=DistributedSampler(samples, 2, rank=1, shuffle=False))
+    >>> list(loader), real_sample_mask(loader, 0)
+    ([['b', 'a']], tensor([ True, False]))
+    """
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"`loader` must be one DataLoader, got {describe(loader)}. Of several, pass the batch's own.")
+    if isinstance(loader.dataset, IterableDataset):
+        raise _UnknownPadding("its dataset is an IterableDataset")
+    if not loader.in_order:
+        raise _UnknownPadding("it has `in_order=False`")
+    if whole_number(batch_idx, "batch_idx", least=0) >= len(loader):
+        raise ValueError(f"`batch_idx` is {batch_idx}, but the loader has {len(loader)} batches on this rank.")
+    is_prepared = _is_defined_by(loader.batch_sampler, "accelerate", "BatchSamplerShard")
+    places, real = (_accelerate_places if is_prepared else _sampler_places)(loader, int(batch_idx))
+    _masked.add(loader)
+    return torch.tensor([place < real for place in places], dtype=torch.bool, device=CPU)
+
+
+def unmasked_repeats(loader: Any, batches_run: float) -> int:
+    """How many repeats all ranks meet in that many batches, unless `real_sample_mask` was asked about the loader."""
+    batching = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batching is None else batching, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or not _pads_at_the_end(sampler) or loader in _masked:
+        return 0
+    # A rank has at most one repeat, and it comes last.
+    if batches_run * (getattr(batching, "batch_size", None) or 1) < len(sampler):
+        return 0
+    return max(0, sampler.total_size - _dataset_length(sampler))
+
+
+def _sampler_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
+    """Where the batch's samples stand in the padded order of all ranks, and how many places are real."""
+    sampler: Any
+    sampler, size = (loader.sampler, 1) if loader.batch_sampler is None else _batching(loader.batch_sampler)
+    if isinstance(sampler, DistributedSampler):
+        if not _pads_at_the_end(sampler) and type(sampler).__iter__ is not EvalSampler.__iter__:
+            raise _UnknownPadding(f"{type(sampler).__name__} draws its samples in its own way")
+        places, real = range(sampler.rank, sampler.total_size, sampler.num_replicas), _dataset_length(sampler)
+    elif rank_and_size(None)[1] == 1:
+        places, real = range(len(sampler)), len(sampler)
+    else:
+        raise _UnknownPadding(
+            f"its {type(sampler).__name__} is no DistributedSampler. Under Lightning, pass the sharded copy in "
+            "`trainer.val_dataloaders` or `trainer.test_dataloaders`"
+        )
+    return places[batch_idx * size : (batch_idx + 1) * size], real
+
+
+def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
+    """The same for Accelerate, which deals out whole batches, or equal parts of each, and pads the last round."""
+    shard: Any = loader.batch_sampler
+    sampler, size = _batching(shard.batch_sampler)
+    if isinstance(sampler, DistributedSampler):
+        raise _UnknownPadding(f"Accelerate shards its {type(sampler).__name__} a second time, which loses samples")
+    if shard.split_batches:
+        size //= shard.num_processes
+    start, real = (batch_idx * shard.num_processes + shard.process_index) * size, len(sampler)
+    return range(start, start + size if shard.even_batches else min(start + size, real)), real
+
+
+def _batching(batch_sampler: Any) -> tuple[Any, int]:
+    if type(batch_sampler).__iter__ is not BatchSampler.__iter__:
+        raise _UnknownPadding(f"{type(batch_sampler).__name__} forms its batches in its own way")
+    return batch_sampler.sampler, batch_sampler.batch_size
+
+
+def _pads_at_the_end(sampler: DistributedSampler[Any]) -> bool:
+    is_wrapper = _is_defined_by(sampler, "lightning", "DistributedSamplerWrapper")
+    return is_wrapper or type(sampler).__iter__ is DistributedSampler.__iter__
+
+
+def _is_defined_by(instance: object, package: str, name: str) -> bool:
+    """Whether `instance` is of exactly that class, without importing the package."""
+    return type(instance).__name__ == name and type(instance).__module__.startswith(package)
+
+
+def _dataset_length(sampler: Any) -> int:
+    return len(sampler.dataset)

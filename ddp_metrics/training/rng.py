@@ -1,0 +1,51 @@
+"""Keeps a block's random draws from shifting those that follow it."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from ddp_metrics.kernels.inputs import describe
+
+Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+
+
+@contextmanager
+def isolated_rng(*generators: Generator) -> Iterator[None]:
+    """Restore the global generators of Python, NumPy, torch and the current accelerator on exit, and those given.
+
+    >>> before = torch.get_rng_state()
+    >>> with isolated_rng():
+    ...     noise = torch.rand(3)
+    >>> torch.equal(torch.get_rng_state(), before)
+    True
+    """
+    with ExitStack() as restore:
+        for generator in generators:
+            restore.callback(restorer(generator))
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+            backend, index = torch.get_device_module(accelerator), torch.accelerator.current_device_index()
+            restore.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+        yield
+
+
+def restorer(generator: Generator) -> Callable[[], object]:
+    """A function that puts `generator` back into its present state."""
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    raise TypeError(
+        f"Expected a torch.Generator, a random.Random or a NumPy Generator or RandomState, got {describe(generator)}."
+    )
