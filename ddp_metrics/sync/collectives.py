@@ -18,9 +18,13 @@ def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
     if not is_distributed():
         return local.detach()
     group = resolve(group)
-    # gloo writes the result from its own thread, where an inference tensor cannot be changed.
-    with torch.inference_mode(False):
-        payload = widen(local, peers_of(group).payload_device(local.device)).clone()
+    if torch.compiler.is_compiling():
+        # The compiler can trace the collective, but not a look at the group's backend.
+        payload = local.detach().clone()
+    else:
+        # gloo writes the result from its own thread, where an inference tensor cannot be changed.
+        with torch.inference_mode(False):
+            payload = widen(local, peers_of(group).payload_device(local.device)).clone()
     dist.all_reduce(payload, group=group)
     return payload
 

@@ -62,9 +62,10 @@ def _windows(
 ) -> Iterator[MicroBatch]:
     while window := deque(islice(batches, steps)):
         counts = [count(batch) for batch in window]
-        if len({len(each) if isinstance(each, tuple) else None for each in counts}) > 1:
+        lengths = {len(each) if isinstance(each, tuple) else None for each in counts}
+        if len(lengths) > 1 or 0 in lengths:
             raise ValueError("`count` must return one number for every batch, or tuples that all have one length.")
-        has_terms = isinstance(counts[0], tuple)
+        has_terms = None not in lengths
         terms = [total_count(term) for term in zip(*counts, strict=True)] if has_terms else [total_count(counts)]
         device = reference.leading_device(terms)
         totals = sum_over_ranks(torch.stack([reference.widen(term, device) for term in terms]), group)

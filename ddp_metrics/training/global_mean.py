@@ -1,6 +1,5 @@
 """A loss whose value and gradients are those of the mean over all ranks."""
 
-from types import SimpleNamespace
 from typing import Any, Final
 
 import torch
@@ -12,9 +11,17 @@ from ddp_metrics.kernels.table import widest_dtype
 from ddp_metrics.sync.collectives import sum_over_ranks
 from ddp_metrics.sync.groups import rank_and_size
 
-# GlobalMeanGradients clears and reads this, so as not to correct a loss twice. It is a flag rather than a mark on the
-# autograd graph, which compilation would hide.
-USAGE: Final = SimpleNamespace(has_corrected_a_loss=False)
+
+class _Usage:
+    """GlobalMeanGradients clears and reads this, so as not to correct a loss twice.
+
+    It is a flag rather than a mark on the autograd graph, which compilation would hide.
+    """
+
+    has_corrected_a_loss = False
+
+
+USAGE: Final = _Usage()
 
 
 def global_mean(value: Value, weight: Value | None = None, *, process_group: Any = None) -> Tensor:

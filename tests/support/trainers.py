@@ -1,0 +1,58 @@
+"""Real Trainers, on one process or on the ranks of the `ranks` fixture."""
+
+import warnings
+from contextlib import contextmanager
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+
+
+def trainer(package=pl, **options):
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    defaults = {"strategy": "ddp" if size > 1 else "auto", "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
+    return package.Trainer(accelerator="cpu", devices=size, **{**defaults, **options})
+
+
+def own_batches(batches):
+    """A loader of exactly these batches, which Lightning does not shard."""
+    return DataLoader(batches, batch_size=None, sampler=DistributedSampler(batches, 1, 0, False), collate_fn=unchanged)
+
+
+def unchanged(batch):
+    return batch
+
+
+class Idle(pl.LightningModule):
+    """Learns nothing. Subclasses look at each batch in `observe`."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        self.observe(batch)
+        return self.weight * 0
+
+    def observe(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@contextmanager
+def our_warnings():
+    """Yields a list that, after the block, holds the warnings that came from the package."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(each.message) for each in caught if "/ddp_metrics/lightning/" in each.filename]
