@@ -26,7 +26,8 @@ class Module(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 1.0)
 
 if __name__ == "__main__":
-    callbacks = [EpochReport(), GlobalMeanGradients(len), IsolateValidation(), MetricCheckpoint(), StepReport("stepped", 1)]
+    callbacks = [EpochReport(), GlobalMeanGradients(len), IsolateValidation(), MetricCheckpoint()]
+    callbacks.append(StepReport("stepped", 1))
     module, loader = Module(), torch.utils.data.DataLoader(torch.tensor([1.0, 1.0, 1.0, 1.0, 7.0, 7.0]), 2)
     options = {"max_epochs": 1, "accumulate_grad_batches": 4, "default_root_dir": sys.argv[1]}
     pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_fork", callbacks=callbacks, **options).fit(module, loader)

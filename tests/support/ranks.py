@@ -11,7 +11,8 @@ from time import monotonic
 import torch
 import torch.distributed as dist
 
-LOOPBACK = "127.0.0.1"
+from ddp_metrics.sync.loopback import LOOPBACK, host_store
+
 DEADLINE_SECONDS = 90
 
 
@@ -19,12 +20,6 @@ def free_port():
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return probe.getsockname()[1]
-
-
-def loopback_store():
-    listener = socket.create_server((LOOPBACK, 0), backlog=2048)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _serve(pipe, rank):
@@ -64,7 +59,7 @@ class Ranks:
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["ddp_metrics", "lightning.pytorch", "torch._dynamo", "pytest"])
-        self._store = loopback_store()
+        self._store = host_store()
         self._workers = []
         self._calls = 0
 

@@ -8,8 +8,8 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
+from ddp_metrics.sync.loopback import LOOPBACK, host_store
 from ddp_metrics.sync.rendezvous import Absent, Rendezvous
-from tests.support.ranks import LOOPBACK, loopback_store
 
 
 def joined(lines):
@@ -27,7 +27,7 @@ def in_threads(size, function):
 
 @pytest.fixture(params=["tcp", "file", "hash"])
 def connect(request, tmp_path):
-    server = loopback_store() if request.param == "tcp" else dist.HashStore()
+    server = host_store() if request.param == "tcp" else dist.HashStore()
     return {
         "tcp": lambda: dist.TCPStore(LOOPBACK, server.port),
         "file": lambda: dist.FileStore(str(tmp_path / "store")),
@@ -71,7 +71,7 @@ class Counting:
 
 @pytest.mark.parametrize("size", [2, 32])
 def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size):
-    server = loopback_store()
+    server = host_store()
 
     def run(rank):
         store = Counting(dist.TCPStore(LOOPBACK, server.port))
@@ -84,7 +84,7 @@ def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size):
 
 
 def test_a_dead_store_is_not_mistaken_for_a_slow_rank():
-    server = loopback_store()
+    server = host_store()
     rendezvous = Rendezvous(dist.TCPStore(LOOPBACK, server.port, timeout=timedelta(seconds=5)), 0, 2)
     del server
     with pytest.raises(dist.DistError):

@@ -1,0 +1,136 @@
+import re
+import runpy
+import sys
+from math import exp, log
+
+import pytest
+import torch
+
+from tests.support.programs import ROOT, python, torchrun
+from tests.support.watch import read_scalars
+
+EXAMPLES = ROOT / "examples"
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+def on_two_ranks(example, *arguments):
+    return python(*torchrun(2), EXAMPLES / example, *arguments, env=ON_CPU, deadline=600)
+
+
+def steps_shown(finished):
+    return re.findall(r"step (\d+/\d+) \| loss \d", finished.stderr)
+
+
+def test_raw_ddp(tmp_path):
+    # 41 batches for each rank make 11 steps an epoch.
+    finished = on_two_ranks("raw_ddp.py", "--samples", 650, "--logs", tmp_path)
+    assert steps_shown(finished) == ["20/22", "22/22"]
+    logged = read_scalars(tmp_path)
+    assert logged["perplexity"] == [(step, pytest.approx(exp(loss), rel=1e-5)) for step, loss in logged["loss"]]
+    (perplexity,) = re.findall(r"validation perplexity (\S+)", finished.stdout)
+    assert float(perplexity) < logged["perplexity"][0][1]
+
+
+def test_lightning_module(tmp_path):
+    finished = on_two_ranks("lightning_module.py", "--devices", 2, "--samples", 64, "--logs", tmp_path)
+    assert len(re.findall(r"epoch \d \| step \d \| train/loss .* val_unseen/perplexity", finished.stderr)) == 2
+    assert "different values" not in finished.stderr
+    assert "repeats" not in finished.stderr
+    logged = read_scalars(tmp_path / "lightning_module" / "version_0")
+    # Both epochs have the same tokens, and one interval spans them.
+    assert logged["step/loss"] == [(4, pytest.approx(sum(loss for _, loss in logged["train/loss"]) / 2))]
+
+
+@pytest.mark.frameworks
+def test_deepspeed_loop():
+    assert steps_shown(on_two_ranks("deepspeed_loop.py", "--samples", 650)) == ["20/22", "22/22"]
+
+
+def trainer_history(rank, folder):
+    from transformers import TrainingArguments, set_seed
+
+    example = runpy.run_path(str(EXAMPLES / "huggingface_trainer.py"))
+    set_seed(0)
+    model, train_set, eval_set = example["tiny_model"](), example["ragged_text"](32), example["ragged_text"](11)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    # Large weights give the samples very different losses, so that one that is counted twice shows.
+    model.lm_head.weight.data *= 30
+    expected = [model(**torch.utils.data.default_collate(each)).loss.exp().item() for each in (train_set, eval_set)]
+    options = {"learning_rate": 0, "max_steps": 1, "gradient_accumulation_steps": 2, "logging_steps": 1}
+    arguments = TrainingArguments(folder, eval_strategy="steps", save_strategy="no", use_cpu=True, **options)
+    fitter = example["PerplexityTrainer"](model, arguments, train_dataset=train_set, eval_dataset=eval_set)
+    fitter.train()
+    history = fitter.state.log_history
+    return [history[0]["perplexity"], history[1]["eval_perplexity"]], expected, arguments.world_size
+
+
+@pytest.mark.frameworks
+def test_huggingface_trainer(ranks, tmp_path):
+    assert on_two_ranks("huggingface_trainer.py", "--samples", 64, "--logs", tmp_path).stdout.count("eval_perplex") == 1
+    try:
+        for found, expected, size in ranks(2, trainer_history, tmp_path):
+            assert (found, size) == (pytest.approx(expected, rel=1e-5), 2)
+    finally:
+        # Accelerate keeps its state for the life of a process.
+        ranks.close()
+
+
+TEXT = "Ça va? One €, or two.\r\nYes: 2 × 1 = 2.\n"  # noqa: RUF001
+
+
+@pytest.fixture(scope="module")
+def character_model(tmp_path_factory):
+    """A folder with a random GPT-2 whose tokens are the characters of TEXT, and with that text."""
+    from tokenizers import Tokenizer, models
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    folder, vocabulary = tmp_path_factory.mktemp("model"), {each: index for index, each in enumerate(sorted({*TEXT}))}
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(vocabulary), "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.5, bos_token_id=0, eos_token_id=0)).eval()
+    model.save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocabulary, []))).save_pretrained(folder)
+    (folder / "text").write_bytes(TEXT.encode())
+    return folder, model, torch.tensor([vocabulary[each] for each in TEXT])
+
+
+def token_by_token(model, ids, stride):
+    """Perplexity, bits per byte and tokens, with one forward pass for each token in the first window that holds it."""
+    starts = {at: next(start for start in range(0, at + 1, stride) if at < start + 8) for at in range(len(ids))}
+    scored = [at for at, start in starts.items() if at > start]
+    nats = -sum(model(ids[None, starts[at] : at]).logits[0, -1].log_softmax(0)[ids[at]].item() for at in scored)
+    return [exp(nats / len(scored)), nats / log(2) / sum(len(TEXT[at].encode()) for at in scored), len(scored)]
+
+
+def printed(output):
+    return [
+        float(each) for each in re.search(r"perplexity (\S+) \| bits per byte (\S+) \| tokens (\S+)", output).groups()
+    ]
+
+
+def run_perplexity(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["perplexity.py", *map(str, arguments)])
+    runpy.run_path(str(EXAMPLES / "perplexity.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("stride", [8, 3, 1])
+def test_perplexity(character_model, monkeypatch, capsys, stride):
+    folder, model, ids = character_model
+    run_perplexity(monkeypatch, "--model", folder, "--text", folder / "text", "--stride", stride, "--batch-size", 3)
+    assert printed(capsys.readouterr().out) == pytest.approx(token_by_token(model, ids, stride), rel=1e-5)
+
+
+def test_perplexity_on_ranks_with_unequal_shares(character_model):
+    folder, model, ids = character_model
+    output = on_two_ranks("perplexity.py", "--model", folder, "--text", folder / "text").stdout
+    assert printed(output) == pytest.approx(token_by_token(model, ids, 8), rel=1e-5)
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "No such file"), (b"\xff", "UTF-8"), (b"", "fewer than 2")])
+def test_perplexity_of_a_useless_file(character_model, monkeypatch, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        run_perplexity(monkeypatch, "--model", character_model[0], "--text", tmp_path / "text")
