@@ -65,13 +65,13 @@ def tiny_model():
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--samples", type=int, default=4000)
-    parser.add_argument("--logs", default="runs/huggingface_trainer")
+    parser.add_argument("--output", default="runs/huggingface_trainer")
     options = parser.parse_args()
 
     set_seed(0)
     model, train_set, eval_set = tiny_model(), ragged_text(options.samples), ragged_text(101)
     arguments = TrainingArguments(
-        options.logs,
+        options.output,
         learning_rate=0.01,
         num_train_epochs=1,
         gradient_accumulation_steps=2,

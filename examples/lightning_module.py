@@ -61,7 +61,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--samples", type=int, default=4000)
-    parser.add_argument("--logs", default="runs")
+    parser.add_argument("--output", default="runs")
     options = parser.parse_args()
 
     L.seed_everything(0)
@@ -72,7 +72,7 @@ def main():
         devices=options.devices,
         max_epochs=2,
         accumulate_grad_batches=2,
-        logger=TensorBoardLogger(options.logs, name="lightning_module"),
+        logger=TensorBoardLogger(options.output, name="lightning_module"),
         callbacks=[
             GlobalMeanGradients(count_targets),
             StepReport("step_metrics", every=20),

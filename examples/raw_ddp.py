@@ -33,7 +33,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--samples", type=int, default=4000)
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--logs", default="runs/raw_ddp")
+    parser.add_argument("--output", default="runs/raw_ddp")
     options = parser.parse_args()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else "cpu"
     dist.init_process_group("gloo") if device == "cpu" else dist.init_process_group("nccl", device_id=device)
@@ -49,7 +49,7 @@ def main():
 
     metrics = dm.MetricCollection({"loss": dm.MeanLoss(), "perplexity": dm.Perplexity()})
     total = dm.optimizer_steps(train_loader, ACCUMULATION, options.epochs)
-    writer = SummaryWriter(options.logs) if is_main else None
+    writer = SummaryWriter(options.output) if is_main else None
     with dm.Reporter(metrics, every=20, total=total, tokens="loss", writer=writer) as reporter:
         for epoch in range(options.epochs):
             train_loader.sampler.set_epoch(epoch)

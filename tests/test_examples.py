@@ -23,7 +23,7 @@ def steps_shown(finished):
 
 def test_raw_ddp(tmp_path):
     # 41 batches for each rank make 11 steps an epoch.
-    finished = on_two_ranks("raw_ddp.py", "--samples", 650, "--logs", tmp_path)
+    finished = on_two_ranks("raw_ddp.py", "--samples", 650, "--output", tmp_path)
     assert steps_shown(finished) == ["20/22", "22/22"]
     logged = read_scalars(tmp_path)
     assert logged["perplexity"] == [(step, pytest.approx(exp(loss), rel=1e-5)) for step, loss in logged["loss"]]
@@ -32,7 +32,7 @@ def test_raw_ddp(tmp_path):
 
 
 def test_lightning_module(tmp_path):
-    finished = on_two_ranks("lightning_module.py", "--devices", 2, "--samples", 64, "--logs", tmp_path)
+    finished = on_two_ranks("lightning_module.py", "--devices", 2, "--samples", 64, "--output", tmp_path)
     assert len(re.findall(r"epoch \d \| step \d \| train/loss .* val_unseen/perplexity", finished.stderr)) == 2
     assert "different values" not in finished.stderr
     assert "repeats" not in finished.stderr
@@ -68,7 +68,7 @@ def trainer_history(rank, folder):
 
 @pytest.mark.frameworks
 def test_huggingface_trainer(ranks, tmp_path):
-    assert on_two_ranks("huggingface_trainer.py", "--samples", 64, "--logs", tmp_path).stdout.count("eval_perplex") == 1
+    assert on_two_ranks("huggingface_trainer.py", "--samples", 64, "--output", tmp_path).stdout.count("eval_perplex") == 1
     try:
         for found, expected, size in ranks(2, trainer_history, tmp_path):
             assert (found, size) == (pytest.approx(expected, rel=1e-5), 2)

@@ -1,0 +1,1 @@
+"""The benchmark suite. Run `python -m benchmarks --help` from the root of the repository."""

@@ -1,0 +1,95 @@
+"""Perplexity from logits: time, bytes per second and peak memory."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.profiler import ProfilerActivity, profile
+from torchmetrics.text import Perplexity
+
+from benchmarks.measure import OURS, STOCK, Setting, race, require_value
+from benchmarks.results import Table, Target
+from ddp_metrics import LogitsPerplexity
+
+SHIFTED = f"{OURS}, logits[:, :-1]"
+COMPILED = "compiled cross_entropy"
+COPY = "a copy of the logits"
+
+
+def run(setting: Setting) -> Iterator[Table]:
+    if setting.on_gpu:
+        for vocabulary in (32_000, 128_000, 256_000):
+            yield _table(setting, 8192, vocabulary, torch.bfloat16)
+    else:
+        yield _table(setting, 1024, 50_257, torch.float32)
+
+
+def _summed_loss(logits: Tensor, target: Tensor) -> Tensor:
+    return cross_entropy(logits.flatten(0, 1).float(), target.flatten(), reduction="sum")
+
+
+def _table(setting: Setting, tokens: int, vocabulary: int, dtype: torch.dtype) -> Table:
+    tokens = setting.size(tokens, 32)
+    logits = torch.randn(4, tokens // 4, vocabulary, dtype=dtype, device=setting.device)
+    target = torch.randint(vocabulary, logits.shape[:2], device=setting.device)
+
+    def metric_on(metric: LogitsPerplexity | Perplexity, *inputs: Tensor) -> tuple[Callable[[], object], float]:
+        metric.to(setting.device).update(*inputs)
+        return lambda: metric.update(*inputs), metric.compute().log().item()
+
+    shifted = logits[:, :-1], target[:, 1:]
+    contenders = {
+        OURS: metric_on(LogitsPerplexity(sync_on_compute=False), logits, target),
+        SHIFTED: metric_on(LogitsPerplexity(sync_on_compute=False), *shifted),
+        STOCK: metric_on(Perplexity(ignore_index=-100, sync_on_compute=False), logits, target),
+    }
+    plain = torch.compile(_summed_loss, dynamic=False) if setting.on_gpu else _summed_loss
+    name = COMPILED if setting.on_gpu else "cross_entropy"
+    contenders[name] = lambda: plain(logits, target), plain(logits, target).item() / tokens
+    expected, expected_shifted = _mean_in_float64(logits, target), _mean_in_float64(*shifted)
+    for name, (_, found) in contenders.items():
+        # torchmetrics adds up in the dtype of the logits.
+        tolerance = 1e-2 if name == STOCK and dtype is torch.bfloat16 else 1e-5
+        require_value(name, found, expected_shifted if name == SHIFTED else expected, tolerance)
+
+    work = {name: update for name, (update, _) in contenders.items()}
+    memory = {name: 100 * _peak_bytes(update, setting) / logits.nbytes for name, update in work.items()}
+    spare = torch.empty_like(logits)
+    timings = race({**work, COPY: lambda: spare.copy_(logits)}, setting, rounds=11, calls=10 if setting.on_gpu else 1)
+    # A copy reads and writes each byte.
+    moved = {SHIFTED: shifted[0].numel() * logits.element_size(), COPY: 2 * logits.nbytes}
+    speed = {name: moved.get(name, logits.nbytes) / timing.median / 1e9 for name, timing in timings.items()}
+
+    ours = timings[OURS].median
+    targets = [
+        Target("speed-up over torchmetrics", timings[STOCK].median / ours, "at least", 3 if setting.on_gpu else 2.2),
+        Target("extra memory in % of the logits", max(memory[OURS], memory[SHIFTED]), "under", 10),
+    ]
+    if setting.on_gpu:
+        targets += [
+            Target("% of the copy bandwidth", 100 * speed[OURS] / speed[COPY], "at least", 80),
+            Target("speed-up over compiled cross_entropy", timings[COMPILED].median / ours, "at least", 1),
+        ]
+    title = f"Perplexity from logits, {tokens:,} x {vocabulary:,}, {str(dtype).removeprefix('torch.')}"
+    return Table(title, timings, {"GB/s": speed, "extra memory, %": memory}, targets)
+
+
+def _mean_in_float64(logits: Tensor, target: Tensor) -> float:
+    chunks = (
+        pair for row in zip(logits, target, strict=True) for pair in zip(*(each.split(64) for each in row), strict=True)
+    )
+    return sum(cross_entropy(rows.double(), labels, reduction="sum") for rows, labels in chunks).item() / target.numel()
+
+
+def _peak_bytes(work: Callable[[], object], setting: Setting) -> int:
+    if setting.on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        work()
+    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
