@@ -68,7 +68,9 @@ def trainer_history(rank, folder):
 
 @pytest.mark.frameworks
 def test_huggingface_trainer(ranks, tmp_path):
-    assert on_two_ranks("huggingface_trainer.py", "--samples", 64, "--output", tmp_path).stdout.count("eval_perplex") == 1
+    assert (
+        on_two_ranks("huggingface_trainer.py", "--samples", 64, "--output", tmp_path).stdout.count("eval_perplex") == 1
+    )
     try:
         for found, expected, size in ranks(2, trainer_history, tmp_path):
             assert (found, size) == (pytest.approx(expected, rel=1e-5), 2)

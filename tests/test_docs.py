@@ -1,0 +1,60 @@
+"""Runs each page's Python blocks in order, and checks what their `print(...)  # comments` promise."""
+
+import code
+import re
+
+import pytest
+
+import ddp_metrics
+import ddp_metrics.lightning
+from tests.support.programs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S))
+
+
+def promised(program):
+    return re.findall(r"print\(.*\)  # (.*)", program)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if python_of(page)], ids=lambda page: page.stem)
+def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    program, namespace = python_of(page), {"__name__": "docs"}
+    exec(compile(program, page, "exec"), namespace)
+    if page.stem == "lightning":
+        assert set(namespace["trainer"].callback_metrics) == {
+            "train/loss",
+            "train/perplexity",
+            "val/loss",
+            "val/perplexity",
+        }
+    else:
+        assert capsys.readouterr().out.splitlines() == promised(program)
+
+
+def test_the_readme_can_be_pasted_into_an_interpreter(capsys):
+    program, console = python_of(PAGES[0]), code.InteractiveConsole()
+    for line in [*program.splitlines(), ""]:
+        console.push(line)
+    assert capsys.readouterr() == ("".join(f"{line}\n" for line in promised(program)), "")
+    assert promised(program)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_public_name_is_in_the_manual():
+    for module, page in [(ddp_metrics, "reference.md"), (ddp_metrics.lightning, "lightning.md")]:
+        text = (ROOT / "docs" / page).read_text(encoding="utf-8") + (ROOT / "docs" / "troubleshooting.md").read_text()
+        assert [name for name in module.__all__ if f"`{name}" not in text] == []
