@@ -1,6 +1,7 @@
 """The update on the CPU, where reading a number costs no sync and Python floats beat tensors."""
 
 from math import inf, isfinite
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,6 +45,17 @@ def reduce(value: Operand, weight: Operand, skip: bool) -> tuple[float, float, f
             return total, count, 0.0
     total, count, nonfinite = reference.reduce(value, weight, skip, CPU).tolist()
     return total, count, nonfinite
+
+
+def healthy_scalars(value: object, weight: object) -> tuple[float, float] | None:
+    """The sum and count of the commonest update, straight from the user's arguments. None for any other."""
+    number: Any = value.item() if type(value) is Tensor and value.is_cpu and value.numel() == 1 else value
+    count: Any = weight.item() if type(weight) is Tensor and weight.is_cpu and weight.numel() == 1 else weight
+    if count is None:
+        count = 1
+    if type(number) is float and type(count) in (int, float) and count >= 0 and isfinite(total := number * count):
+        return total, count
+    return None
 
 
 def _doubles(tensor: Tensor) -> Tensor:

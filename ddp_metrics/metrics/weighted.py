@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from torch.compiler import is_compiling
+
+from ddp_metrics.kernels import cpu
 from ddp_metrics.kernels.dispatch import accumulate
 from ddp_metrics.kernels.inputs import Value, weighted
 from ddp_metrics.metrics.base import ExactMetric
@@ -17,10 +20,15 @@ class WeightedMetric(ExactMetric):
         """
         # This is the hot path: it avoids the calls to `_check` and `_add` that the other metrics make.
         self._require_unsynced()
-        checked_value, checked_weight = weighted(value, weight)
-        self._make_room()
-        accumulate((self._table,), checked_value, checked_weight, self._skip)
-        self._table.note_update()
+        table = self._table
+        if not is_compiling() and table.cells is not None and (step := cpu.healthy_scalars(value, weight)):
+            self._make_room()
+            cpu.fold(table.cells, *step, 0.0)
+        else:
+            checked_value, checked_weight = weighted(value, weight)
+            self._make_room()
+            accumulate((table,), checked_value, checked_weight, self._skip)
+        table.note_update()
 
     def _check(self, value: Value, weight: Value | None = None) -> tuple[Any, ...]:
         return weighted(value, weight)

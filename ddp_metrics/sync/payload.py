@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, reduce
+from typing import Any, Final, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from ddp_metrics.kernels.table import CPU
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import peers_of
 from ddp_metrics.sync.rank_check import Subject
+
+MAX_GATHERED_BYTES: Final = 64 << 10
 
 
 class Route(NamedTuple):
@@ -45,6 +47,7 @@ class Payload:
         self._parts = [(len(part.sums), None if part.peaks is None else len(part.peaks)) for part in parts]
         self._title, self._timeout = subject.title, timeout
         self._works: list[Any] = []
+        self._addends: list[Tensor] = []
         self._expected: list[float] | None = None
         sums = [part.sums for part in parts]
         peaks = [part.peaks for part in parts if part.peaks is not None]
@@ -64,7 +67,7 @@ class Payload:
         self._snapshot_taken = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
         if group is not None:
-            self._works.append(dist.all_reduce(self._sums, group=group, async_op=True))
+            self._works.append(self._start_sum(group))
             if self._peaks is not None:
                 self._works.append(dist.all_reduce(self._peaks, dist.ReduceOp.MAX, group=group, async_op=True))
         elif route is not None and route.gather is not None:
@@ -72,6 +75,14 @@ class Payload:
             if self._peaks is not None:
                 self._peaks = torch.stack(route.gather(self._peaks, group=route.group)).amax(0)
             self._snapshot_taken = None
+
+    def _start_sum(self, group: dist.ProcessGroup) -> Any:
+        if not self._sums.is_cpu or self._sums.nbytes * group.size() > MAX_GATHERED_BYTES:
+            return dist.all_reduce(self._sums, group=group, async_op=True)
+        # gloo's all-reduce goes round its ring twice and its all-gather once, which halves a small payload's time.
+        with torch.inference_mode(False):
+            self._addends = [torch.empty_like(self._sums) for _ in range(group.size())]
+        return dist.all_gather(self._addends, self._sums, group=group, async_op=True)
 
     def done(self) -> bool:
         if self._snapshot_taken is not None and not self._snapshot_taken.query():
@@ -115,6 +126,9 @@ class Payload:
                 work.wait(*limit)
         except RuntimeError as error:
             raise SyncError(
-                f"The all-reduce of {self._title} failed: another rank has died, or never started it. See the other "
+                f"The collective of {self._title} failed: another rank has died, or never started it. See the other "
                 f"ranks' logs and restart the job, for the process group may be unusable. Cause: {error}"
             ) from error
+        if self._addends:
+            # One after another, so that every rank gets the same bits on any processor.
+            self._sums = reduce(torch.add, self._addends)

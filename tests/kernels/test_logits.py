@@ -178,3 +178,10 @@ def test_cpu_memory_stays_under_a_tenth_of_shifted_logits(dtype):
 def test_refused(logits, target, error, message):
     with pytest.raises(error, match=message):
         token_losses(logits, target)
+
+
+def test_losses_from_tiny_to_huge_in_one_batch(backend):
+    logits = sample(40, 300)[0]
+    logits[:, 0] = logits.amax(-1) - torch.linspace(-30, 200, 40)
+    logits[-1, 0] = -torch.inf
+    assert_matches_float64(backend, logits, torch.zeros(40, dtype=torch.long))

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddp_metrics import LastValue, MeanLoss, MetricCollection, Perplexity
+from ddp_metrics import GroupedMean, LastValue, MeanLoss, MetricCollection, Perplexity
 from tests.support.specimens import floats
 from tests.support.watch import collectives
 
@@ -111,3 +111,15 @@ def test_the_split_does_not_matter(ranks, split):
     results = ranks(len(dealt), feed_split, dealt)
     assert results[0] == pytest.approx({"MeanLoss": mean, "Perplexity": exp(mean)}, rel=1e-12)
     assert results == results[:1] * len(dealt)
+
+
+def many_groups(rank, groups):
+    means = GroupedMean(groups)
+    means.update(torch.arange(groups) + 3.0 * rank, torch.full((groups,), 1 + rank), group=torch.arange(groups))
+    with collectives() as issued:
+        return means.compute(), issued()
+
+
+@pytest.mark.parametrize("groups", [2, 5000], ids=["gathered", "all-reduced"])
+def test_small_and_large_payloads(ranks, groups):
+    assert ranks(2, many_groups, groups) == [([group + 2 for group in range(groups)], 1)] * 2
