@@ -36,29 +36,34 @@ def write_token_losses(logits: Tensor, target: Tensor, ignore_index: int | None,
     # The label's logit is as good a shift as the maximum unless the loss is huge, and spares a pass over the logits.
     # Only the CPU can see without a sync which tokens need a second try.
     shifts = chosen if logits.is_cpu else logits.amax(-1)
-    sums = _sums_of_exps(logits, shifts, mask)
+    scratch = _scratch_for(logits)
+    sums = _sums_of_exps(logits, shifts, mask, scratch)
     if logits.is_cpu and (retry := mask & ~(sums < LARGEST_EXACT_SUM)).any():
         shifts = torch.where(retry, logits.amax(-1), chosen)
-        sums = torch.where(retry, _sums_of_exps(logits, shifts, retry), sums)
+        sums = torch.where(retry, _sums_of_exps(logits, shifts, retry, scratch), sums)
 
     losses.copy_(shifts).sub_(chosen).add_(sums.to(losses.dtype).log_()).masked_fill_(~mask, 0.0)
     integers, bits = bad_label_pattern(losses.dtype)
     losses.view(integers).masked_fill_(out_of_range, bits)
 
 
-def _sums_of_exps(logits: Tensor, shifts: Tensor, wanted: Tensor) -> Tensor:
-    """``exp(logits - shifts).sum(-1)`` in float32 or better, at least for the `wanted` tokens."""
+def _scratch_for(logits: Tensor) -> Tensor:
+    """Room for a few rows, in float32 or better."""
     dtype, vocabulary = torch.promote_types(logits.dtype, torch.float32), logits.shape[-1]
     budget = max(logits.numel() * logits.element_size() // SCRATCH_SHARE, SCRATCH_FLOOR_BYTES)
     if logits.is_cpu:
         budget = min(budget, CPU_CACHE_BYTES)
-    rows = max(1, budget // (vocabulary * dtype.itemsize))
-    scratch = logits.new_empty(rows * vocabulary, dtype=dtype)
+    return logits.new_empty(max(1, budget // (vocabulary * dtype.itemsize)), vocabulary, dtype=dtype)
+
+
+def _sums_of_exps(logits: Tensor, shifts: Tensor, wanted: Tensor, scratch: Tensor) -> Tensor:
+    """``exp(logits - shifts).sum(-1)``, at least for the `wanted` tokens."""
+    dtype = scratch.dtype
     sums = logits.new_ones(wanted.shape, dtype=dtype)
-    for chunk, shift, scored, total in _chunks(rows, logits, shifts.to(dtype), wanted, sums):
+    for chunk, shift, scored, total in _chunks(len(scratch), logits, shifts.to(dtype), wanted, sums):
         if logits.is_cpu and not scored.any():
             continue
-        shifted = scratch[: chunk.numel()].view(chunk.shape)
+        shifted = scratch[: shift.numel()].view(chunk.shape)
         torch.sub(chunk if chunk.dtype is dtype else shifted.copy_(chunk), shift.unsqueeze(-1), out=shifted)
         # On AMD CPUs, `exp` takes three times as long as this. `log_softmax` is as fast, but its running float32 sum
         # is off by 4e-4 over 256k classes, where `sum` adds pairwise.
