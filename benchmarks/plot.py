@@ -21,7 +21,7 @@ def save_plot(tables: list[Table], caption: str, path: Path) -> None:
         bars = ax.barh(list(table.timings), medians, xerr=spread, color=colours)
         ax.bar_label(bars, list(map(duration, medians)), padding=4, fontsize=9)
         ax.set_title(table.title, fontsize=10, loc="left")
-        ax.invert_yaxis()
+        ax.set_ylim(max(len(medians), 4) - 0.4, -0.6)
         ax.margins(x=0.2)
         ax.set_xticks([])
         ax.tick_params(labelsize=9)
