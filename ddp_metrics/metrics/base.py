@@ -16,6 +16,7 @@ from ddp_metrics.kernels.inputs import describe
 from ddp_metrics.kernels.table import CPU, STEP, TOTAL, Table
 from ddp_metrics.metrics import saved
 from ddp_metrics.metrics.options import check_sync_options
+from ddp_metrics.metrics.plots import with_all_keys, with_literal_legend
 from ddp_metrics.metrics.reduction import PendingResult, Reduction, Request, route_of, uncompiled
 from ddp_metrics.metrics.results import Keys, Latest, Purpose, Result, States, Totals
 from ddp_metrics.sync.groups import GroupReference, rank_and_size, resolve
@@ -191,7 +192,7 @@ class ExactMetric(Metric):
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a list of them; by default that of `compute`, which every rank must then call."""
-        return self._plot(val, ax)
+        return with_literal_legend(self._plot(with_all_keys(val), ax))
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Take in another metric's states, or its `metric_state`, as those of another rank."""

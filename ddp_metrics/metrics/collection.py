@@ -15,6 +15,7 @@ from ddp_metrics.kernels.dispatch import accumulate
 from ddp_metrics.metrics import saved, stock
 from ddp_metrics.metrics.base import ExactMetric
 from ddp_metrics.metrics.options import check_sync_options
+from ddp_metrics.metrics.plots import with_all_keys, with_literal_legend
 from ddp_metrics.metrics.reduction import PendingResult, Reduction, Request, route_of, uncompiled
 from ddp_metrics.metrics.results import Latest, Purpose
 from ddp_metrics.metrics.weighted import WeightedMetric
@@ -155,10 +156,12 @@ class MetricCollection(torchmetrics.MetricCollection):
 
     def plot(self, val: Any = None, ax: Any = None, together: bool = False) -> Any:
         """Plot each member, or all `together`, from one result or a list; by default from `compute`."""
-        val = val or self.compute()
-        if not together:
-            val = self._regroup(val) if isinstance(val, dict) else [self._regroup(each) for each in val]
-        return super().plot(val, ax, together)
+        val = with_all_keys(val or self.compute())
+        if together:
+            plot: Any = super().plot(val, ax, together)
+            return with_literal_legend(plot)
+        val = self._regroup(val) if isinstance(val, dict) else [self._regroup(each) for each in val]
+        return super().plot(val, ax)
 
     def _regroup(self, flat: dict[str, Any]) -> dict[str, Any]:
         """Undo `_flatten` for dict results, which their members plot whole."""

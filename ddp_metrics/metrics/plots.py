@@ -1,15 +1,32 @@
-"""Plots for results with many parts, where torchmetrics' one marker and legend entry for each would be unreadable."""
+"""What torchmetrics' own plots lack."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_utilities.core.imports import RequirementCache
-from torch import Tensor
+from torch import Tensor, nan, tensor
 
 _MATPLOTLIB = RequirementCache("matplotlib")
 
 
+def with_literal_legend(plot: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The figure and axes, with any name that has dollar signs kept as text rather than parsed as a formula."""
+    legend = plot[1].get_legend()
+    for text in [] if legend is None else legend.get_texts():
+        text.set_parse_math(False)
+    return plot
+
+
+def with_all_keys(val: Any) -> Any:
+    """A history of dict results with a gap wherever one lacks a key. Anything else is left as it is."""
+    if not isinstance(val, Sequence) or not all(isinstance(each, Mapping) for each in val):
+        return val
+    gaps = {key: tensor(nan) for each in val for key in each}
+    return [{**gaps, **{key: part.cpu() for key, part in each.items()}} for each in val]
+
+
 def plot_breakdown(result: Tensor | dict[str, Tensor], ax: Any, quantity: str) -> tuple[Any, Any]:
-    """Bars for a dict, or a line for a vector. Returns the figure and the axes."""
+    """Bars for a dict, or a line for a vector, where a legend entry for each part would be unreadable."""
     if not _MATPLOTLIB:
         raise ModuleNotFoundError("Plotting needs matplotlib: `pip install matplotlib`.")
     from matplotlib import pyplot, ticker

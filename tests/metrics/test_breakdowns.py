@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from ddp_metrics import BitsPerByte, GroupedMean, KeyedMean, Maximum, Minimum, MovingAverage, Total, WindowedMean
+from ddp_metrics import (
+    BitsPerByte,
+    GroupedMean,
+    KeyedMean,
+    Maximum,
+    MetricCollection,
+    Minimum,
+    MovingAverage,
+    Total,
+    WindowedMean,
+)
 from tests.support.specimens import floats
 from tests.support.watch import collectives
 
@@ -216,3 +226,15 @@ def test_bad_dicts_add_nothing(value, error, message):
     with pytest.raises(error, match=message):
         metric.update(value)
     assert metric.compute() == {}
+
+
+@pytest.mark.parametrize("in_collection", [False, True])
+def test_a_plotted_history_may_gain_keys_and_their_names_stay_text(in_collection):
+    terms, name = KeyedMean(), r"$\no_such_symbol$"
+    history = [{"ce": 1.0}, {"ce": 2.0, name: 5.0}]
+    if in_collection:
+        terms = MetricCollection({"terms": terms})
+    figure, ax = terms.plot([terms(each) for each in history], **({"together": True} if in_collection else {}))
+    figure.canvas.draw()
+    assert ax.get_legend().get_texts()[1].get_text().endswith(name)
+    assert ax.lines[1].get_ydata().tolist() == pytest.approx([nan, 5], nan_ok=True)
