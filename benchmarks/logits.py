@@ -1,6 +1,7 @@
 """Perplexity from logits: time, bytes per second and peak memory."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -22,6 +23,8 @@ def run(setting: Setting) -> Iterator[Table]:
     if setting.on_gpu:
         for vocabulary in (32_000, 128_000, 256_000):
             yield _table(setting, 8192, vocabulary, torch.bfloat16)
+        # Rows that are not aligned, for which there is no target.
+        yield replace(_table(setting, 8192, 50_257, torch.bfloat16), targets=[])
     else:
         yield _table(setting, 1024, 50_257, torch.float32)
 

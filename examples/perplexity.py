@@ -62,7 +62,9 @@ def main():
     ids, sizes = tokenize(text, AutoTokenizer.from_pretrained(options.model))
     if len(ids) < 2:
         sys.exit(f"{options.text} has fewer than 2 tokens, so there is nothing to predict.")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     model = AutoModelForCausalLM.from_pretrained(options.model).to(device).eval()
     context = getattr(model.config, "max_position_embeddings", sys.maxsize)
     length = min(context, 4096) if options.window is None else options.window
@@ -70,7 +72,7 @@ def main():
     if not (1 <= stride <= length <= context and length > 1 and options.batch_size > 0):
         parser.error(f"it needs 1 <= --stride <= --window, 2 <= --window <= {context} and a positive --batch-size")
     if "RANK" in os.environ:
-        dist.init_process_group("gloo") if device == "cpu" else dist.init_process_group("nccl", device_id=device)
+        dist.init_process_group("nccl" if device == "cuda" else "gloo")
     is_main = not dist.is_initialized() or dist.get_rank() == 0
 
     dataset = list(windows(ids, sizes, length, stride))

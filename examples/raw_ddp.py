@@ -35,8 +35,10 @@ def main():
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--output", default="runs/raw_ddp")
     options = parser.parse_args()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else "cpu"
-    dist.init_process_group("gloo") if device == "cpu" else dist.init_process_group("nccl", device_id=device)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
     is_main = dist.get_rank() == 0
 
     torch.manual_seed(0)

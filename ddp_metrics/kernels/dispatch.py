@@ -40,11 +40,8 @@ def accumulate(tables: Sequence[Table], value: Operand, weight: Operand, skip: b
 
 def follow(tables: Sequence[Table], *operands: Operand) -> torch.device:
     """Bring the tables to the input's device. They never leave an accelerator for the CPU: that is a host sync."""
-    for each in operands:
-        if isinstance(each, Tensor) and not each.is_cpu:
-            device = each.device
-            break
-    else:
+    device = reference.leading_device(operands)
+    if device == CPU:
         device = reference.leading_device([table.data for table in tables])
         if device.type == "meta" and any(isinstance(each, Tensor) for each in operands):
             device = CPU

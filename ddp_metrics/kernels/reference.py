@@ -28,7 +28,11 @@ def bad_label_pattern(dtype: torch.dtype) -> tuple[torch.dtype, int]:
 
 def leading_device(operands: Iterable[Operand]) -> torch.device:
     """The first accelerator among them, else the CPU. Work goes there, since the way back is a host sync."""
-    return next((each.device for each in operands if isinstance(each, Tensor) and not each.is_cpu), CPU)
+    # A loop, because Dynamo in torch 2.8 cannot trace `next` with a default.
+    for each in operands:
+        if isinstance(each, Tensor) and not each.is_cpu:
+            return each.device
+    return CPU
 
 
 def widen(given: Operand, device: torch.device) -> Tensor:

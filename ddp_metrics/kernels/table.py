@@ -35,12 +35,14 @@ class Table:
     data: Tensor
     cells: "memoryview[float] | None"
     views: dict[str, Tensor]
+    _is_from_trace: bool
 
     def __init__(self, rows: int, keep: float = 1.0, peak_row: int | None = None) -> None:
         self.keep = keep
         self.peak_row = peak_row
         self.updates = 0
         self.has_step = False
+        self.gave_step_value = False
         self.cache: dict[str, Any] | None = None
         self._bind(self._blank(rows, torch.get_default_device()))
 
@@ -51,17 +53,23 @@ class Table:
         if not torch.compiler.is_compiling():
             self.updates += 1
 
+    def settle(self) -> None:
+        """Replace data that a compiled step made, which is read-only for good if that ran under inference mode."""
+        if self._is_from_trace and not torch.compiler.is_compiling():
+            self._bind(self.data)
+
     def clear(self) -> None:
+        self.settle()
         self._wipe(self.data)
         self.updates = 0
-        self.has_step = False
+        self.has_step = self.gave_step_value = False
         self.cache = None
 
     def move(self, device: torch.device) -> None:
         """Go to `device`, if not there. A meta table has no contents, so it arrives blank."""
         if self.data.device == device:
-            return
-        if self.data.is_meta:
+            self.settle()
+        elif self.data.is_meta:
             self._bind(self._blank(len(self.data), device))
         else:
             self._bind(self.data.to(device, widest_dtype(device), non_blocking=device.type == "cuda"))
@@ -71,6 +79,7 @@ class Table:
 
     def shift_rows(self) -> None:
         """Move each row down by one, dropping the last."""
+        self.settle()
         if not torch.compiler.is_compiling() and self.cells is not None:
             self.cells[ROW:] = self.cells[:-ROW]
         else:
@@ -89,7 +98,8 @@ class Table:
 
     def _bind(self, data: Tensor) -> None:
         self.views = {}
-        if torch.compiler.is_compiling():
+        self._is_from_trace = torch.compiler.is_compiling()
+        if self._is_from_trace:
             self.data, self.cells = data, None
             return
         # An inference tensor could not be updated once that mode has ended.

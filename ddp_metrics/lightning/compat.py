@@ -32,6 +32,11 @@ else:
 VALIDATION_LOOP: Final = "fit_loop.epoch_loop.val_loop"
 TRAINING_RESULTS: Final = "fit_loop.epoch_loop._results"
 VALIDATION_RESULTS: Final = f"{VALIDATION_LOOP}._results"
+RESULTS_BY_STAGE: Final = {
+    "fit": (TRAINING_RESULTS, VALIDATION_RESULTS),
+    "validate": ("validate_loop._results",),
+    "test": ("test_loop._results",),
+}
 
 
 def internal(trainer: Trainer, path: str, user: object) -> Any:
@@ -45,9 +50,14 @@ def internal(trainer: Trainer, path: str, user: object) -> Any:
         ) from None
 
 
+def logged_by_loader(trainer: Trainer, results: str, user: object) -> set[tuple[int, int | None]]:
+    """The id of each thing that `self.log` was given in a loop, with the loader's index if there are several."""
+    return {(id(entry.value), entry.meta.dataloader_idx) for entry in internal(trainer, results, user).values()}
+
+
 def logged_ids(trainer: Trainer, results: str, user: object) -> set[int]:
-    """The ids of what `self.log` was given in a loop. Lightning resets those metrics when the loop's epoch ends."""
-    return {id(entry.value) for entry in internal(trainer, results, user).values()}
+    """Lightning resets these metrics when the loop's epoch ends."""
+    return {each for each, _ in logged_by_loader(trainer, results, user)}
 
 
 def flat_loaders(loaders: Any) -> list[Any]:

@@ -5,7 +5,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ddp_metrics.kernels.inputs import describe
-from ddp_metrics.lightning.compat import Callback, Checkpoint, LightningModule, Trainer, callbacks_of
+from ddp_metrics.lightning.compat import (
+    RESULTS_BY_STAGE,
+    Callback,
+    Checkpoint,
+    LightningModule,
+    Trainer,
+    callbacks_of,
+    logged_by_loader,
+)
 from ddp_metrics.lightning.pitfalls import Pitfalls
 from ddp_metrics.reporting.formatting import step_field, value_fields
 from ddp_metrics.reporting.output import log_line
@@ -17,7 +25,7 @@ class EpochReport(Callback):
     """Logs one line on rank 0 for each training epoch, `validate` and `test`, through the logger `ddp_metrics`.
 
     It also makes a manual `compute()` in the module's `on_train_epoch_end` safe under the progress bar, and warns
-    once of keys that differ between ranks and of evaluation samplers that pad.
+    once of keys that differ between ranks, of misused metrics and of evaluation samplers that pad.
 
     Args:
         on_synced: Called with the epoch's `Report` on every rank, once all its metrics are reduced.
@@ -36,6 +44,11 @@ class EpochReport(Callback):
             raise TypeError(f"`keys` must be a list of wildcards such as 'val/*', got {describe(keys)}.")
         self._on_synced, self._patterns = on_synced, list(patterns)
         self._pitfalls = Pitfalls()
+        self._results: tuple[str, ...] = ()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._results = RESULTS_BY_STAGE.get(stage, ())
+        self._logged(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         # A callback cannot choose its turn, and this one needs both the first and the last of `on_train_epoch_end`.
@@ -60,10 +73,14 @@ class EpochReport(Callback):
         self._pitfalls.check_padding("test", trainer.test_dataloaders, trainer.num_test_batches)
         self._report(trainer, "test", trainer.callback_metrics)
 
+    def _logged(self, trainer: Trainer) -> list[set[tuple[int, int | None]]]:
+        return [logged_by_loader(trainer, results, self) for results in self._results]
+
     def _report(self, trainer: Trainer, heading: str, monitored: Mapping[str, Any]) -> None:
         # What evaluation logs on step reaches the loggers only, and can be just as wrong.
         ranks = gather_objects((flat_values(monitored), flat_values(trainer.logged_metrics)))
         self._pitfalls.check_agreement([{**logged, **values} for values, logged in ranks])
+        self._pitfalls.check_metrics(trainer, self._logged(trainer))
         # Rank 0's values on every rank, so that what `on_synced` decides is the same everywhere.
         values = {
             key: value
@@ -85,8 +102,15 @@ class _AfterAllHooks(Checkpoint):
     def __init__(self, owner: EpochReport) -> None:
         self._owner = owner
         self.from_earlier_epochs: dict[str, Any] | None = None
+        self._has_trained = False
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._has_trained = True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run that resumes after an epoch's last batch may close that epoch, with none of its values.
+        if not self._has_trained:
+            return
         # Lightning keeps a key for good, but replaces its tensor whenever it is logged again.
         old = self.from_earlier_epochs or {}
         fresh = {key: value for key, value in trainer.callback_metrics.items() if value is not old.get(key)}

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from random import SystemRandom
 from typing import Any, Final
 
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Subset
 
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
@@ -61,10 +62,25 @@ def _of_loaders(loaders: Any) -> list[Generator]:
             part
             for loader in compat.flat_loaders(loaders)
             if isinstance(loader, DataLoader)
-            for part in (loader, loader.dataset, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+            for part in (
+                loader,
+                *_datasets(loader.dataset),
+                loader.sampler,
+                getattr(loader.batch_sampler, "sampler", None),
+            )
         ]
     )
 
 
+def _datasets(dataset: Any) -> list[Any]:
+    """A dataset, and those that it is made of. The parts of a `random_split` share one."""
+    if isinstance(dataset, Subset):
+        return [dataset, *_datasets(dataset.dataset)]
+    parts = dataset.datasets if isinstance(dataset, (ConcatDataset, ChainDataset)) else ()
+    return [dataset, *(each for part in parts for each in _datasets(part))]
+
+
 def _held_by(owners: list[Any]) -> list[Generator]:
-    return [each for owner in owners for each in getattr(owner, "__dict__", {}).values() if isinstance(each, Generator)]
+    attributes = (each for owner in owners for each in getattr(owner, "__dict__", {}).values())
+    # A SystemRandom has no state to restore.
+    return [each for each in attributes if isinstance(each, Generator) and not isinstance(each, SystemRandom)]

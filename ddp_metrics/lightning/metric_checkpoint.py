@@ -1,13 +1,12 @@
 """Carries the module's metrics through a checkpoint."""
 
-from collections.abc import Iterator
 from typing import Any, Final
 
-from torch.nn import Module
 from torchmetrics import Metric
 
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
+from ddp_metrics.lightning.module_metrics import metrics_of
 from ddp_metrics.lightning.step_report import StepReport
 from ddp_metrics.metrics import saved, stock
 from ddp_metrics.metrics.collection import MetricCollection
@@ -39,7 +38,7 @@ class MetricCheckpoint(Callback):
         self._forget()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for results in (compat.TRAINING_RESULTS, compat.VALIDATION_RESULTS):
+        for results in compat.RESULTS_BY_STAGE["fit"]:
             compat.internal(trainer, results, self)
         if stage == "fit":
             self._forget()
@@ -90,12 +89,13 @@ class MetricCheckpoint(Callback):
         self._forget()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The progress bar may have begun to compute the logged metrics on rank 0. They must go before any save does.
+        _ = trainer.callback_metrics
         # The module's own hook runs next, and resets what it means to.
         self._hand_reset = []
         if not trainer.is_last_batch and trainer.fit_loop.batch_idx + 1 < trainer.num_training_batches:
             # Stopped mid-epoch, by `max_steps` or early stopping. The resets are about to run, but a resumed run goes
-            # on with the next batch. The logged metrics are computed first, as the progress bar may have begun to.
-            _ = trainer.callback_metrics
+            # on with the next batch.
             self._cut_short = self._cut_short or self._entry(trainer)
         else:
             self._has_epoch_ended = True
@@ -130,19 +130,8 @@ class MetricCheckpoint(Callback):
 
 def _shared_metrics(trainer: Trainer) -> dict[str, Metric]:
     """The module's metrics by attribute path, less those that each of several ranks keeps to itself."""
-    paths: dict[int, tuple[str, Metric]] = {}
-    for path, metric in _outermost_metrics(trainer.lightning_module, ""):
-        if trainer.world_size == 1 or route_of(metric, "state") is not None:
-            paths.setdefault(id(metric), (path, metric))
-    return dict(paths.values())
-
-
-def _outermost_metrics(module: Module, prefix: str) -> Iterator[tuple[str, Metric]]:
-    for name, child in module.named_children():
-        if isinstance(child, Metric):
-            yield prefix + name, child
-        else:
-            yield from _outermost_metrics(child, f"{prefix}{name}.")
+    metrics = metrics_of(trainer.lightning_module).items()
+    return {path: metric for path, metric in metrics if trainer.world_size == 1 or route_of(metric, "state")}
 
 
 def _member_key(path: str) -> str:

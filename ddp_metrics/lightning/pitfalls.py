@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ddp_metrics.lightning.compat import flat_loaders, warn_on_main
+from ddp_metrics.lightning.compat import Trainer, callbacks_of, flat_loaders, warn_on_main
+from ddp_metrics.lightning.module_metrics import metrics_of
+from ddp_metrics.lightning.step_report import StepReport
+from ddp_metrics.metrics.base import ExactMetric
 from ddp_metrics.training.padding import unmasked_repeats
 
 
 class Pitfalls:
-    """Names each key and each loader once."""
+    """Names each key, metric and loader once."""
 
     def __init__(self) -> None:
         self._keys: set[str] = set()
         self._loaders: set[str] = set()
+        self._metrics: set[str] = set()
 
     def check_agreement(self, ranks: Sequence[Mapping[str, float]]) -> None:
         # By their text, so that a NaN equals a NaN. A key that only one rank logs is meant to be local.
@@ -26,6 +30,28 @@ class Pitfalls:
                 "alone. For a plain number, log a metric such as MeanLoss instead, or pass `sync_dist=True`. For a "
                 "metric logged on step, use StepReport, or build it with `dist_sync_on_step=True`."
             )
+
+    def check_metrics(self, trainer: Trainer, loops: Sequence[set[tuple[int, int | None]]]) -> None:
+        """`loops` holds what each loop of this stage has logged."""
+        reported = {
+            id(metric) for each in callbacks_of(trainer) if isinstance(each, StepReport) for metric in each._members()
+        }
+        for path, metric in metrics_of(trainer.lightning_module).items():
+            if not isinstance(metric, ExactMetric) or path in self._metrics or id(metric) in reported:
+                continue
+            uses = [loaders for loop in loops if (loaders := {index for each, index in loop if each == id(metric)})]
+            is_unreduced = metric._table.gave_step_value and metric.last_computed is None and metric.sync_on_compute
+            if len(uses) > 1 or any(len(loaders - {None}) > 1 for loaders in uses):
+                problem = "is logged for more than one loader, so their data is mixed. Give each its own `clone()`."
+            elif not uses and is_unreduced:
+                problem = (
+                    "is called, but never logged or computed. What the call returns is one batch's value on one rank, "
+                    "and logging that gives a mean of means. Pass the metric itself to `self.log`."
+                )
+            else:
+                continue
+            self._metrics.add(path)
+            warn_on_main(f"The metric {path!r} {problem}")
 
     def check_padding(self, stage: str, loaders: Any, batches_run: Sequence[float]) -> None:
         for index, (loader, limit) in enumerate(zip(flat_loaders(loaders), batches_run, strict=False)):

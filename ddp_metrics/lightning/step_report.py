@@ -36,14 +36,15 @@ class StepReport(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._logged_ids(trainer)
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # What a tuner or a failed fit has left is no part of the first interval. MetricCheckpoint loads after this.
+        self._open(trainer, pl_module).discard()
+
+    def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(trainer, pl_module).discard()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        try:
-            metrics = attrgetter(self._attribute)(pl_module)
-        except AttributeError:
-            raise ValueError(
-                f"StepReport was given {self._attribute!r}, which is no attribute of {type(pl_module).__name__}."
-            ) from None
-        self._intervals = Intervals(metrics, self._every, trainer.global_step)
+        self._intervals = self._open(trainer, pl_module)
         if not trainer.loggers:
             compat.warn_on_main(f"StepReport({self._attribute!r}) has nowhere to write: the Trainer has no logger.")
 
@@ -68,6 +69,15 @@ class StepReport(Callback):
             self._send(trainer)
         self._intervals = None
 
+    def _open(self, trainer: Trainer, pl_module: LightningModule) -> Intervals:
+        try:
+            metrics = attrgetter(self._attribute)(pl_module)
+        except AttributeError:
+            raise ValueError(
+                f"StepReport was given {self._attribute!r}, which is no attribute of {type(pl_module).__name__}."
+            ) from None
+        return Intervals(metrics, self._every, trainer.global_step)
+
     def _members(self) -> list[Metric]:
         return [] if self._intervals is None else list(self._intervals.members.values())
 
@@ -77,8 +87,9 @@ class StepReport(Callback):
         return [metric for metric in self._members() if has_ended and not is_running(metric)]
 
     def _logged_ids(self, trainer: Trainer) -> set[int]:
-        loops = compat.TRAINING_RESULTS, compat.VALIDATION_RESULTS
-        return {each for results in loops for each in compat.logged_ids(trainer, results, self)}
+        return {
+            each for results in compat.RESULTS_BY_STAGE["fit"] for each in compat.logged_ids(trainer, results, self)
+        }
 
     def _advance(self, trainer: Trainer) -> None:
         if self._intervals is None:
@@ -88,7 +99,7 @@ class StepReport(Callback):
             if id(metric) in logged:
                 raise ValueError(
                     f"The metric {name!r} of {self._attribute!r} goes to both StepReport and `self.log`, and each "
-                    "would reset it under the other. Give one of them a `clone()`, and update both."
+                    "would reset it under the other. Give one a `clone()` with another prefix, and update both."
                 )
         if trainer.global_step >= self._intervals.due_at:
             self._intervals.close(trainer.global_step)

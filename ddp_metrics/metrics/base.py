@@ -274,6 +274,7 @@ class ExactMetric(Metric):
 
     def _step_value(self) -> Any:
         table = self._table
+        table.gave_step_value = True
         if self.dist_sync_on_step:
             # Lightning reads the step value again after the call, and that must not cost a second collective.
             if (cached := (table.cache or {}).get("step")) is None:
@@ -396,6 +397,7 @@ class ExactMetric(Metric):
         incoming = torch.as_tensor(value).detach()
         if self._table.data.is_meta and name in self._defaults:
             self._table.move(incoming.device)
+        self._table.settle()
         state = self._state(name)
         if incoming.numel() != state.numel():
             raise ValueError(

@@ -66,16 +66,20 @@ class Intervals:
     def restart_clock(self) -> None:
         self._opened_when = perf_counter()
 
+    def discard(self) -> None:
+        """Reset all members but the running ones."""
+        for metric in self.members.values():
+            if not is_running(metric):
+                metric.reset()
+
     def close(self, step: int) -> None:
-        """End the interval: start its one collective, and reset all members but the running ones."""
+        """End the interval: start its one collective, and begin the next."""
         collection = self._collection
         members: dict[str, Any] = dict(collection._modules)
         if self._token_source is not None:
             members[_TOKENS] = _count_of(self._token_source)
         pending = PendingResult(collection._start(members, "value", blocking=False), self._named)
-        for metric in members.values():
-            if not is_running(metric):
-                metric.reset()
+        self.discard()
         now = perf_counter()
         self._in_flight.append(_InFlight(pending, step, step - self.opened_at, now - self._opened_when))
         self.opened_at, self._opened_when = step, now

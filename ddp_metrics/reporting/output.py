@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import Final
 
 from tqdm import tqdm
@@ -20,11 +21,13 @@ if _log.level == logging.NOTSET:
 
 def log_line(fields: list[str]) -> None:
     line = SEPARATOR.join(fields)
-    # A handler of our own would double each line for a user who sets up logging, and logging's last resort drops INFO.
-    if _log.hasHandlers():
-        _log.info("%s", line)
-    elif _log.isEnabledFor(logging.INFO):
-        print(line, file=sys.stderr, flush=True)
+    # Any progress bar steps aside, or the line would be glued to its end.
+    with tqdm.external_write_mode(sys.stderr, nolock=True):
+        # A handler of our own would double each line for a user who sets up logging, and the last resort drops INFO.
+        if _log.hasHandlers():
+            _log.info("%s", line)
+        elif _log.isEnabledFor(logging.INFO):
+            print(line, file=sys.stderr, flush=True)
 
 
 class TerminalLine:
@@ -50,5 +53,9 @@ class TerminalLine:
 
 
 def _width() -> int:
-    # A terminal that nobody has sized has 0 columns. Writing into the last one would wrap on some.
-    return (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+    # A terminal that nobody has sized has 0 columns, and an IDE's console may have no size at all.
+    columns = 0
+    with suppress(OSError):
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns
+    # Writing into the last column would wrap on some.
+    return (columns or 80) - 1

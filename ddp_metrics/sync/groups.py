@@ -77,7 +77,8 @@ class Peers:
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self.ranks = dist.get_process_group_ranks(group)
         self._rank = group.rank()
-        self._store = group.get_group_store()
+        # `group.get_group_store()` is newer than the oldest torch that is supported.
+        self._store = dist.distributed_c10d._get_process_group_store(group)
         self._accelerator = next((kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"), None)
         if backends.get("cpu", "gloo") != "gloo":
             self._accelerator = None
@@ -89,6 +90,10 @@ class Peers:
     @cached_property
     def rendezvous(self) -> Rendezvous:
         return Rendezvous(self._store, self._rank, len(self.ranks))
+
+    @property
+    def reduces_on_host(self) -> bool:
+        return self._accelerator is None
 
     def payload_device(self, preferred: torch.device) -> torch.device:
         """Where a payload must be. The backend may not depend on the state's device: an idle rank's is the CPU."""

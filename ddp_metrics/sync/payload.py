@@ -77,7 +77,8 @@ class Payload:
             self._snapshot_taken = None
 
     def _start_sum(self, group: dist.ProcessGroup) -> Any:
-        if not self._sums.is_cpu or self._sums.nbytes * group.size() > MAX_GATHERED_BYTES:
+        # Never by the payload's device: under gloo, an idle rank's is the CPU while its peers' is a GPU.
+        if not peers_of(group).reduces_on_host or self._sums.nbytes * group.size() > MAX_GATHERED_BYTES:
             return dist.all_reduce(self._sums, group=group, async_op=True)
         # gloo's all-reduce goes round its ring twice and its all-gather once, which halves a small payload's time.
         with torch.inference_mode(False):

@@ -28,7 +28,7 @@ def assert_matches_float64(backend, logits, target, view=lambda logits, target: 
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("vocabulary", [1, 2, 129, 8192, 50_257])
+@pytest.mark.parametrize("vocabulary", [1, 2, 15, 17, 31, 129, 8192, 50_257])
 def test_dtypes_and_vocabularies(backend, dtype, vocabulary):
     logits, target = sample(2, 3, vocabulary, dtype=dtype)
     target[0, 1] = -100

@@ -15,9 +15,9 @@ def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     built = [json.loads(line) for line in output.splitlines()]
     assert [each["sm"] for each in built] == [80] * 7 + [90] * 7
     assert all(each["cubin"] > 0 for each in built)
-    # The only atomic is the ticket of the launch with several programs, and shifted bf16 logits load 16 bytes at once.
+    # The only atomic is the ticket of the launch with several programs, and 16-bit logits load 16 bytes at once.
     assert [each["atomics"] for each in built[:7]] == [0, 0, 1, 0, 0, 0, 0]
-    assert built[4]["wide_loads"] == 4
+    assert [each["wide_loads"] for each in built[4:6]] == [4, 4]
 
 
 @pytest.fixture

@@ -173,3 +173,41 @@ def test_no_warning_where_no_repeat_is_met(ranks, samples, options):
 def test_bad_arguments(options, message):
     with pytest.raises(TypeError, match=message):
         EpochReport(**options)
+
+
+class Misused(Idle):
+    def __init__(self):
+        super().__init__()
+        self.called, self.across_loops, self.across_loaders, self.whole_run = (MeanLoss() for _ in range(4))
+
+    def observe(self, batch):
+        self.log("called", self.called(batch), on_epoch=True, sync_dist=True, batch_size=1)
+        self.whole_run.update(batch)
+        self.across_loops.update(batch)
+        self.log("train", self.across_loops)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.across_loaders.update(batch)
+        self.log("val", self.across_loaders)
+        if dataloader_idx == 0:
+            self.log("first", self.across_loops)
+
+
+def test_misused_metrics_are_named_once():
+    batches = own_batches([1.0])
+    with our_warnings() as warnings:
+        trainer(callbacks=[EpochReport()], max_epochs=2).fit(Misused(), batches, [batches] * 2)
+    assert [warning.split(",")[0] for warning in warnings] == [
+        "The metric 'called' is called",
+        "The metric 'across_loops' is logged for more than one loader",
+        "The metric 'across_loaders' is logged for more than one loader",
+    ]
+
+
+def test_resuming_after_an_epochs_validation_reports_no_empty_epoch(tmp_path):
+    reports, batches = [], own_batches([0.0])
+    checkpoint = ModelCheckpoint(tmp_path, save_on_train_epoch_end=False)
+    trainer(callbacks=[checkpoint], enable_checkpointing=True).fit(Epochs(), batches, batches)
+    resumed = trainer(callbacks=[EpochReport(reports.append)], max_epochs=2)
+    resumed.fit(Epochs(), batches, batches, ckpt_path=checkpoint.best_model_path)
+    assert [report.values for report in reports] == [{"train": 1, "val": 11}]

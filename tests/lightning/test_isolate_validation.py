@@ -5,7 +5,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from ddp_metrics.lightning import IsolateValidation, MetricCheckpoint, StepReport
 from tests.support.trainers import Idle, trainer
@@ -107,3 +107,20 @@ def test_changed_internals_fail_at_set_up(callback):
     fitter.fit_loop.epoch_loop.val_loop = object()
     with pytest.raises(RuntimeError, match=f"{type(callback).__name__} relies on `trainer.fit_loop.epoch_loop.val_"):
         callback.setup(fitter, Idle(), "fit")
+
+
+class Augmented(Noisy):
+    def __init__(self):
+        self.own, self.stateless = np.random.default_rng(0), random.SystemRandom()
+
+    def __getitem__(self, index):
+        return self.own.random()
+
+
+def test_a_generator_that_the_splits_of_a_dataset_share():
+    seen, dataset = [], Augmented()
+    module = Idle()
+    module.observe, module.validation_step = lambda batch: seen.append(batch.item()), lambda batch: None
+    loaders = DataLoader(Subset(dataset, [0]) + Subset(dataset, [1])), DataLoader(Subset(dataset, [2, 3]))
+    trainer(callbacks=[IsolateValidation()], max_epochs=2, num_sanity_val_steps=1).fit(module, *loaders)
+    assert seen == np.random.default_rng(0).random(4).tolist()

@@ -51,7 +51,7 @@ def fit(rank, folder, value, saving, options, resume=None, crash_at=None):
     module, batches = Counting(value, crash_at), own_batches([0] * BATCHES)
     with our_warnings() as warnings:
         try:
-            fitter.fit(module, batches, batches, ckpt_path=resume and folder / f"{resume}.ckpt", weights_only=True)
+            fitter.fit(module, batches, batches, ckpt_path=resume and folder / f"{resume}.ckpt")
         except KeyError:
             assert crash_at is not None
     return module.epochs, warnings
@@ -131,3 +131,19 @@ def test_a_changed_module_is_refused_or_warned_of_by_name(tmp_path):
         trainer(callbacks=[MetricCheckpoint()]).fit(module, **resume)
     assert "leaves out ['wrapper']" in warnings[0]
     assert "'whole_run'" in warnings[1]
+
+
+class SavesByHand(Counting):
+    def on_train_epoch_end(self):
+        self.trainer.save_checkpoint(self.path)
+
+
+def save_by_hand(rank, path):
+    module = SavesByHand(1.0)
+    module.path = path
+    trainer(callbacks=[MetricCheckpoint()], enable_progress_bar=True).fit(module, own_batches([0]))
+
+
+def test_saving_by_hand_at_the_epoch_end_under_the_progress_bar(ranks, tmp_path):
+    ranks(2, save_by_hand, tmp_path / "own.ckpt")
+    assert torch.load(tmp_path / "own.ckpt")["ddp_metrics"]["metrics"]["whole_run"]["states"]["sum"] == 2

@@ -68,3 +68,10 @@ def test_it_says_when_there_is_no_logger():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         StepReport(*arguments)
+
+
+def test_what_came_before_the_fit_is_not_in_the_first_interval(tmp_path):
+    module, logger = Stepped(), TensorBoardLogger(tmp_path, name="", version="")
+    module.metrics.update(100.0, group=0)
+    trainer(callbacks=[StepReport("metrics", 1)], logger=logger).fit(module, own_batches([(1.0, 1)]))
+    assert read_scalars(tmp_path)["train/loss"] == [(1, 1)]

@@ -9,7 +9,7 @@ import torchmetrics
 from torchmetrics.utilities.data import dim_zero_sum
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from ddp_metrics import LastValue, LogitsPerplexity, MeanLoss, MetricCollection, Perplexity, WindowedMean
+from ddp_metrics import KeyedMean, LastValue, LogitsPerplexity, MeanLoss, MetricCollection, Perplexity, WindowedMean
 from tests.support.programs import python
 from tests.support.specimens import floats
 
@@ -194,3 +194,14 @@ def test_bad_options(options, error):
 def test_import_and_use_on_the_cpu_load_neither_triton_nor_lightning():
     code = "import sys, ddp_metrics; m = ddp_metrics.MeanLoss(); m(1); m.compute(); print(*sys.modules)"
     assert not {"triton", "lightning", "pytorch_lightning"} & set(python("-c", code).stdout.split())
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_a_table_made_by_a_compiled_step_under_inference_mode_stays_writable(reset):
+    terms = KeyedMean()
+    with torch.inference_mode():
+        torch.compile(lambda loss: terms.update({"ce": loss}), backend="aot_eager")(torch.tensor(1.0))
+    if reset:
+        terms.reset()
+    terms.update({"ce": torch.tensor(3.0)})
+    assert terms.compute() == {"ce": 3 if reset else 2}

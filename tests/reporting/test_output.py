@@ -1,3 +1,4 @@
+import io
 import logging
 import os
 import re
@@ -6,6 +7,7 @@ import sys
 from contextlib import suppress
 
 import pytest
+from tqdm import tqdm
 
 from ddp_metrics import MeanLoss, Report, Reporter
 from ddp_metrics.reporting.formatting import progress_fields
@@ -90,3 +92,21 @@ def test_a_narrow_terminal_drops_whole_fields(monkeypatch, columns, last):
 
 def test_a_terminal_with_no_size_still_shows_the_line(monkeypatch):
     assert on_a_terminal(monkeypatch, 0)[-1].startswith("step 4/4 | loss 0.833333 | ")
+
+
+class Console(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_console_with_no_file_descriptor(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", console := Console())
+    run()
+    assert "\rstep 4/4 | loss 0.833333 | " in console.getvalue()
+
+
+def test_a_line_is_not_glued_to_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    with tqdm(total=1):
+        run()
+    assert "\rstep 2/4 | " in capsys.readouterr().err

@@ -63,7 +63,7 @@ def test_replicated_tokens_count_once_and_one_rank_writes(ranks):
 
 
 def ahead_of_a_peer(rank):
-    store, loss = dist.group.WORLD.get_group_store(), MeanLoss()
+    store, loss = dist.distributed_c10d._get_default_store(), MeanLoss()
     if rank == 1:
         store.wait(["rank 0 has taken all its steps"])
     with log_lines() as lines, Reporter(loss, every=1) as reporter:

@@ -8,7 +8,7 @@ from tests.support.watch import collectives, no_host_sync
 
 
 def late_peer(rank):
-    store = dist.group.WORLD.get_group_store()
+    store = dist.distributed_c10d._get_default_store()
     metrics = MetricCollection({"loss": MeanLoss(), "stock": torchmetrics.SumMetric(), "worst": Maximum()})
     # Rank 1 does not begin until rank 0 has started everything, so a call that blocked would hang.
     if rank == 1:
@@ -48,10 +48,11 @@ def test_the_fingerprint_catches_swapped_metrics_of_one_size(ranks, blocking):
 
 def on_cuda(rank):
     torch.cuda.set_device(0)
-    metrics = MetricCollection({"loss": MeanLoss(), "worst": Maximum(), "idle": MeanLoss()})
+    metrics = MetricCollection({"loss": MeanLoss(), "worst": Maximum(), "idle": MeanLoss(), "one rank": MeanLoss()})
     loss = torch.tensor(1.0 + rank, device="cuda")
-    for name in ("loss", "worst"):
+    for name in ("loss", "worst", *["one rank"] * (rank == 0)):
         metrics[name].update(loss)
+    assert metrics["one rank"].compute() == 1
     metrics.compute()
     # gloo stages CUDA tensors through the host by design, in its own thread.
     with no_host_sync("cuda" if dist.get_backend() == "nccl" else "cpu"), collectives() as issued:

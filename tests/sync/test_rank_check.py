@@ -149,7 +149,7 @@ def test_a_metric_that_the_parent_process_built(ranks):
 
 
 def long_run(rank):
-    store, metric = dist.group.WORLD.get_group_store(), MeanLoss()
+    store, metric = dist.distributed_c10d._get_default_store(), MeanLoss()
     sizes = []
     for rounds in (8, 200):
         for _ in range(rounds):
