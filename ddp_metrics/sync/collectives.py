@@ -1,6 +1,8 @@
 """The collectives besides a payload's. They have no rank check of their own."""
 
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, Final, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,17 @@ from ddp_metrics.sync.groups import is_distributed, peers_of, resolve
 
 T = TypeVar("T")
 
+_latest_works: Final[deque[Any]] = deque(maxlen=4)
+
+
+def outlive_worker(group: dist.ProcessGroup, works: Iterable[Any]) -> None:
+    """Hold on to the latest works, so that gloo's thread is not the one to free them.
+
+    That takes the GIL. If DDP is just then destroying the group with the GIL held, the process hangs on its way out.
+    """
+    if peers_of(group).reduces_on_host:
+        _latest_works.extend(works)
+
 
 def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
     """The sum in a new tensor on the backend's device, with no host sync."""
@@ -21,11 +34,14 @@ def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
     if torch.compiler.is_compiling():
         # The compiler can trace the collective, but not a look at the group's backend.
         payload = local.detach().clone()
-    else:
-        # gloo writes the result from its own thread, where an inference tensor cannot be changed.
-        with torch.inference_mode(False):
-            payload = widen(local, peers_of(group).payload_device(local.device)).clone()
-    dist.all_reduce(payload, group=group)
+        dist.all_reduce(payload, group=group)
+        return payload
+    # gloo writes the result from its own thread, where an inference tensor cannot be changed.
+    with torch.inference_mode(False):
+        payload = widen(local, peers_of(group).payload_device(local.device)).clone()
+    work = dist.all_reduce(payload, group=group, async_op=True)
+    outlive_worker(group, [work])
+    work.wait()
     return payload
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ddp_metrics.kernels.reference import leading_device, widen
 from ddp_metrics.kernels.table import CPU
+from ddp_metrics.sync.collectives import outlive_worker
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import peers_of
 from ddp_metrics.sync.rank_check import Subject
@@ -70,6 +71,7 @@ class Payload:
             self._works.append(self._start_sum(group))
             if self._peaks is not None:
                 self._works.append(dist.all_reduce(self._peaks, dist.ReduceOp.MAX, group=group, async_op=True))
+            outlive_worker(group, self._works)
         elif route is not None and route.gather is not None:
             self._sums = torch.stack(route.gather(self._sums, group=route.group)).sum(0)
             if self._peaks is not None:

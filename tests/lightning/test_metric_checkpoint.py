@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from ddp_metrics import MeanLoss, MetricCollection, Perplexity, Total
@@ -44,7 +44,9 @@ class Counting(Idle):
 
 def fit(rank, folder, value, saving, options, resume=None, crash_at=None):
     callbacks = [MetricCheckpoint(), StepReport("stepped", 2)]
-    if saving is not None:
+    if crash_at is not None:
+        callbacks.append(OnExceptionCheckpoint(folder, str(crash_at)))
+    elif saving is not None:
         callbacks.append(ModelCheckpoint(folder, "{step}", save_top_k=-1, auto_insert_metric_name=False, **saving))
     logger = TensorBoardLogger(folder, name="", version="resumed" if resume else "first")
     fitter = trainer(callbacks=callbacks, enable_checkpointing=saving is not None, logger=logger, **options)
@@ -94,14 +96,14 @@ def test_a_finished_epoch_leaks_nothing(ranks, tmp_path, saving, limits):
 
 
 def test_after_an_exception_several_ranks_start_no_collective_and_resume_says_so(ranks, tmp_path):
-    ranks(2, fit, tmp_path, 1.0, {"save_on_exception": True}, {}, None, 2)
+    ranks(2, fit, tmp_path, 1.0, {}, {}, None, 2)
     ((epochs, (warning,)),) = ranks(1, fit, tmp_path, 10.0, None, {}, 2)
     assert epochs == [epoch(10, 10, 20)]
     assert "holds no metrics" in warning
 
 
 def test_after_an_exception_one_process_loses_nothing(tmp_path):
-    fit(0, tmp_path, 1.0, {"save_on_exception": True}, {}, None, 2)
+    fit(0, tmp_path, 1.0, {}, {}, None, 2)
     assert fit(0, tmp_path, 10.0, None, {}, 2) == ([epoch(5.5, 10, 22)], [])
 
 

@@ -8,7 +8,7 @@ import torchmetrics
 from torch.distributed.device_mesh import init_device_mesh
 
 from ddp_metrics import LogitsPerplexity, MeanLoss, MetricCollection, SyncError, token_losses
-from tests.support.programs import finish, start, torchrun
+from tests.support.programs import finish, python, start, torchrun
 from tests.support.ranks import free_port
 
 
@@ -97,7 +97,9 @@ def under_fsdp2(rank):
     loss = model(torch.full((1, 4), 1.0 + 2 * rank)).sum()
     loss.backward()
     model.loss.update(loss, 257 * (1 + 2 * rank))
-    model.norm.update(torch.nn.utils.clip_grad_norm_(model.parameters(), 100))
+    # Older versions of torch leave the norm as a partial result.
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 100)
+    model.norm.update(norm.redistribute(placements=[Replicate()]))
     return model.loss.totals(), model.norm.compute()
 
 
@@ -128,4 +130,31 @@ def test_across_two_torchrun_agents_with_the_code_in_different_folders(tmp_path)
         script.parent.mkdir()
         script.write_text(TWO_NODES)
         agents.append(start(*torchrun(1, port), "--nnodes=2", f"--node-rank={node}", script))
-    assert [finish(agent).stdout for agent in agents] == ["refused, then 2.5\n"] * 2
+    assert [finish(agent).stdout.splitlines()[-1] for agent in agents] == ["refused, then 2.5"] * 2
+
+
+ENDS_WITH_A_REDUCTION = """
+import os, signal, sys, torch, torch._dynamo, torch.distributed as dist, ddp_metrics
+
+def main(rank, path, attempt):
+    dist.init_process_group("gloo", store=dist.FileStore(path, 2), rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    ddp_metrics.MeanLoss(check_ranks=False).compute() if attempt % 2 else ddp_metrics.global_mean(1.0)
+    dist.destroy_process_group()
+
+for attempt in range(60):
+    for rank in (0, 1):
+        if os.fork() == 0:
+            signal.alarm(30)
+            main(rank, f"{sys.argv[1]}/{attempt}", attempt)
+            os._exit(0)
+    assert [os.wait()[1] for _ in (0, 1)] == [0, 0]
+print("all ended")
+"""
+
+
+def test_a_ddp_program_that_ends_with_a_reduction_does_not_hang(tmp_path):
+    # It is a race, which about one run in six loses unless the works are kept.
+    assert python("-c", ENDS_WITH_A_REDUCTION, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout.endswith(
+        "all ended\n"
+    )
