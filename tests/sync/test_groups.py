@@ -87,6 +87,7 @@ def test_dtensors(ranks):
 
 def under_fsdp2(rank):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import Replicate
 
     with torch.device("meta"):
         model = torch.nn.Linear(4, 1, bias=False)
