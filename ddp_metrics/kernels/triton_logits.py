@@ -54,7 +54,9 @@ def token_losses_kernel(
         # rescaling: at two exponentials for each logit, arithmetic would be the limit rather than memory.
         peaks = tl.full([LANES], float("-inf"), tl.float32)
         sums = tl.zeros([LANES], tl.float32)
-        for start in range(0, length, 4 * LANES):
+        # Not a `for`, which the interpreter of Triton 3.6 cannot run under a recent NumPy.
+        start = 0
+        while start < length:
             columns = start + tl.arange(0, LANES)
             first = _block(middle, columns, length, stride)
             second = _block(middle, columns + LANES, length, stride)
@@ -66,6 +68,7 @@ def token_losses_kernel(
             fresh = tl.exp(first - shift) + tl.exp(second - shift) + tl.exp(third - shift) + tl.exp(fourth - shift)
             sums = sums * tl.exp(peaks - shift) + fresh
             peaks = highest
+            start += 4 * LANES
         before = _block(row, tl.arange(0, 16), tl.minimum(head, vocabulary), stride)
         after = _block(row, head + length + tl.arange(0, 16), vocabulary, stride)
         peak = tl.maximum(tl.max(peaks), tl.max(tl.maximum(before, after)))
