@@ -101,11 +101,11 @@ def under_fsdp2(rank):
     # Older versions of torch leave the norm as a partial result.
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 100)
     model.norm.update(norm.redistribute(placements=[Replicate()]))
-    return model.loss.totals(), model.norm.compute()
+    return model.loss.totals(), model.norm.compute() / model.weight.grad.full_tensor().norm()
 
 
 def test_under_fsdp2(ranks):
-    assert ranks(2, under_fsdp2) == [((257 * 40, 257 * 4, 0), 4)] * 2
+    assert ranks(2, under_fsdp2) == [((257 * 40, 257 * 4, 0), 1)] * 2
 
 
 TWO_NODES = """

@@ -22,7 +22,11 @@ def train(rank, wrapper, steps, clip, control=False):
             loss.backward()
         if is_last:
             if clip:
-                torch.nn.utils.clip_grad_norm_(network.parameters(), clip)
+                # In two steps, because `clip_grad_norm_` of shards is not exact in torch 2.8.
+                norm = torch.nn.utils.get_total_norm([each.grad for each in network.parameters()])
+                torch.nn.utils.clip_grads_with_norm_(
+                    network.parameters(), clip, norm.full_tensor() if wrapper == "fsdp" else norm
+                )
             optimizer.step()
             optimizer.zero_grad()
     return regression.weights(network)
