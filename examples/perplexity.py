@@ -55,7 +55,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=1)
     options = parser.parse_args()
     try:
-        text = options.text.read_bytes().decode("utf-8-sig")
+        text = options.text.read_text(encoding="utf-8-sig")  # Any line ending counts as one "\n".
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"Cannot read {options.text} as UTF-8 text: {error}")
 

@@ -79,7 +79,7 @@ def test_huggingface_trainer(ranks, tmp_path):
         ranks.close()
 
 
-TEXT = "Ça va? One €, or two.\r\nYes: 2 × 1 = 2.\n"  # noqa: RUF001
+TEXT = "Ça va? One €, or two.\nYes: 2 × 1 = 2.\n"  # noqa: RUF001
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def character_model(tmp_path_factory):
     model = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.5, bos_token_id=0, eos_token_id=0)).eval()
     model.save_pretrained(folder)
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocabulary, []))).save_pretrained(folder)
-    (folder / "text").write_bytes(TEXT.encode())
+    (folder / "text").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     return folder, model, torch.tensor([vocabulary[each] for each in TEXT])
 
 
