@@ -72,7 +72,7 @@ def _table(setting: Setting, tokens: int, vocabulary: int, dtype: torch.dtype) -
     ]
     if setting.on_gpu:
         targets += [
-            Target("% of the copy bandwidth", 100 * speed[OURS] / speed[COPY], "at least", 80),
+            Target("% of the copy bandwidth", 100 * speed[OURS] / speed[COPY], "at least", 80, goal=90),
             Target("speed-up over compiled cross_entropy", timings[COMPILED].median / ours, "at least", 1),
         ]
     title = f"Perplexity from logits, {tokens:,} x {vocabulary:,}, {str(dtype).removeprefix('torch.')}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from benchmarks.measure import Timing
 
-_COMPARISONS = {"at least": operator.ge, "under": operator.lt, "exactly": operator.eq}
+_COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt, "exactly": operator.eq}
 
 
 @dataclass
@@ -14,10 +14,20 @@ class Target:
     found: float
     comparison: str
     bound: float
+    goal: float | None = None
+    """A harder bound, which is shown and recorded but which `--check` does not demand."""
 
     @property
     def is_met(self) -> bool:
         return _COMPARISONS[self.comparison](self.found, self.bound)
+
+    def __str__(self) -> str:
+        verdict = "met" if self.is_met else "MISSED"
+        line = f"{verdict}: {self.what} is {self.found:.3g}, for {self.comparison} {self.bound:g}"
+        if self.goal is None:
+            return line
+        is_reached = _COMPARISONS[self.comparison](self.found, self.goal)
+        return f"{line}; the goal of {self.goal:g} is {'reached' if is_reached else 'not reached'}"
 
 
 @dataclass
@@ -42,8 +52,4 @@ def render(table: Table, *, with_host: bool) -> str:
         rows.append([name, *times, *[duration(timing.host)] * with_host, *figures])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows]
-    lines += [
-        f"{'met' if each.is_met else 'MISSED'}: {each.what} is {each.found:.3g}, for {each.comparison} {each.bound:g}"
-        for each in table.targets
-    ]
-    return "\n  ".join([f"\n{table.title}", *lines])
+    return "\n  ".join([f"\n{table.title}", *lines, *map(str, table.targets)])

@@ -89,8 +89,9 @@ def _scalars(setting: Setting, loss: torch.Tensor, count: torch.Tensor) -> Table
         launches = {name: _launches(update) for name, update in updates.items()}
         syncs = {name: _host_syncs(update) for name, update in updates.items()}
         table.columns = {"launches": launches, "host syncs": syncs}
+        speedup = timings[STOCK].host / timings[OURS].host
         table.targets += [
-            Target("speed-up over MeanMetric in host time", timings[STOCK].host / timings[OURS].host, "at least", 5),
+            Target("speed-up over MeanMetric in host time", speedup, "at least", 5, goal=10),
             Target("launches", launches[OURS], "exactly", 1),
             Target("host syncs", syncs[OURS], "exactly", 0),
         ]
