@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import exp, fsum, log
+from math import exp, fsum, log, nan
 
 import torch
 
@@ -57,6 +57,12 @@ class Specimen:
         for seed in seeds:
             args, kwargs = self.inputs(seed)
             metric.update(*args, **kwargs)
+        return metric
+
+    def feed_nans(self, metric):
+        """One update in which all 6 losses are NaN. To a metric that skips them, it is a batch of seed 0."""
+        args, kwargs = self.arguments(torch.full((2, 3), nan, dtype=torch.float64), torch.ones(2, 3, dtype=torch.bool))
+        metric.update(*args, **kwargs)
         return metric
 
 
