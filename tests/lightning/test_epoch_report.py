@@ -130,6 +130,16 @@ def test_keys_that_differ_between_ranks_are_named_once(ranks):
     assert others == []
 
 
+def report_careless_values(rank):
+    reports = []
+    trainer(callbacks=[EpochReport(reports.append, ["local", "plain"])]).fit(Careless(), own_batches([1.0 + rank]))
+    return [report.values for report in reports]
+
+
+def test_every_rank_gets_the_values_of_rank_0(ranks):
+    assert ranks(2, report_careless_values) == [[{"local": 1, "plain": 1}]] * 2
+
+
 class Scored(Idle):
     def __init__(self, masked):
         super().__init__()

@@ -149,3 +149,17 @@ def save_by_hand(rank, path):
 def test_saving_by_hand_at_the_epoch_end_under_the_progress_bar(ranks, tmp_path):
     ranks(2, save_by_hand, tmp_path / "own.ckpt")
     assert torch.load(tmp_path / "own.ckpt")["ddp_metrics"]["metrics"]["whole_run"]["states"]["sum"] == 2
+
+
+def save_beside_local_metrics(rank, path):
+    module, fitter = Idle(), trainer(callbacks=[MetricCheckpoint()])
+    module.shared, module.local = Total(), Total(sync_on_compute=False)
+    module.local_stock = torchmetrics.SumMetric(sync_on_compute=False)
+    fitter.fit(module, own_batches([0]))
+    fitter.save_checkpoint(path)
+
+
+@pytest.mark.parametrize(("size", "saved"), [(1, {"shared", "local", "local_stock"}), (2, {"shared"})])
+def test_metrics_that_each_of_several_ranks_keeps_to_itself_are_left_out(ranks, tmp_path, size, saved):
+    ranks(size, save_beside_local_metrics, tmp_path / "own.ckpt")
+    assert torch.load(tmp_path / "own.ckpt")["ddp_metrics"]["metrics"].keys() == saved

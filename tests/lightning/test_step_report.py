@@ -1,4 +1,5 @@
 import pytest
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from ddp_metrics import GroupedMean, MeanLoss, MetricCollection, Total
@@ -48,6 +49,30 @@ def test_global_values_reach_the_event_file(ranks, tmp_path, hook, every, losses
     assert found["train/by/0"] == losses
     assert [value for _, value in found["train/sum"]] == sums
     assert [value for _, value in found["epoch_loss"]] == [5, 5]
+
+
+class SameSizes(Stepped):
+    """Reductions of one size that are out of order raise. Those of two sizes could abort the process."""
+
+    def __init__(self):
+        super().__init__(hook=None)
+        self.metrics = MeanLoss(name="stepped")
+
+    def observe(self, batch):
+        super().observe(batch)
+        self.metrics.update(batch[0] + 100)
+
+
+def fit_behind_the_progress_bar(rank, folder):
+    callbacks, logger = [TQDMProgressBar(), StepReport("metrics", 1)], TensorBoardLogger(folder, name="", version="")
+    fitter = trainer(callbacks=callbacks, logger=logger, enable_progress_bar=True)
+    fitter.fit(SameSizes(), own_batches([(1.0 + 2 * rank, 1)]))
+
+
+def test_a_report_at_the_epoch_end_after_the_progress_bar_has_computed_on_rank_0(ranks, tmp_path):
+    ranks(2, fit_behind_the_progress_bar, tmp_path)
+    found = read_scalars(tmp_path)
+    assert (found["stepped"], found["epoch_loss"]) == ([(1, 102)], [(0, 2)])
 
 
 @pytest.mark.parametrize(

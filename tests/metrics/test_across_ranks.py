@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchmetrics.utilities.distributed import gather_all_tensors
 
-from ddp_metrics import GroupedMean, LastValue, MeanLoss, MetricCollection, Perplexity
+from ddp_metrics import GroupedMean, LastValue, Maximum, MeanLoss, MetricCollection, Minimum, Perplexity
 from tests.support.specimens import floats
 from tests.support.watch import collectives
 
@@ -123,3 +124,9 @@ def many_groups(rank, groups):
 @pytest.mark.parametrize("groups", [2, 5000], ids=["gathered", "all-reduced"])
 def test_small_and_large_payloads(ranks, groups):
     assert ranks(2, many_groups, groups) == [([group + 2 for group in range(groups)], 1)] * 2
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(Maximum, 5), (Minimum, 1), (MeanLoss, 3)])
+def test_with_a_dist_sync_fn(ranks, kind, expected):
+    updates = [[(1,)], [(5,)], [(3,)]]
+    assert ranks(3, compute, kind, {"dist_sync_fn": gather_all_tensors}, updates) == [expected] * 3

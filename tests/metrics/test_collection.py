@@ -180,3 +180,27 @@ def rank_list_states(rank):
 def test_a_list_state_that_is_empty_on_one_rank(ranks):
     # Three of the four pairs of a positive and a negative are in order.
     assert ranks(2, rank_list_states) == [{"auroc": 0.75}] * 2
+
+
+class Extremes(torchmetrics.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("highest", torch.full((2,), -torch.inf), dist_reduce_fx="max")
+        self.add_state("lowest", torch.full((2,), torch.inf), dist_reduce_fx="min")
+
+    def update(self, values):
+        self.highest, self.lowest = self.highest.maximum(values), self.lowest.minimum(values)
+
+    def compute(self):
+        return torch.cat([self.highest, self.lowest])
+
+
+def one_nan_among_extremes(rank, holder):
+    metrics = MetricCollection([Extremes()])
+    metrics.update(torch.tensor([nan if rank == holder else 7.0, 1.0 + rank]))
+    return metrics.compute()["Extremes"]
+
+
+@pytest.mark.parametrize("holder", [0, 2])
+def test_a_nan_among_stock_extremes_reaches_every_rank(ranks, holder):
+    assert ranks(3, one_nan_among_extremes, holder) == [pytest.approx([nan, 3, nan, 1], nan_ok=True)] * 3

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torchmetrics
 from torchmetrics.classification import BinaryAccuracy
 
@@ -60,6 +61,47 @@ def test_totals_count_once_after_resuming(ranks, tmp_path, size):
     ranks(2, save_mixed, tmp_path / "state.pt")
     expected = {"loss": 3, "accuracy": 0.75, "seen": [1, 3, 3, 5]}, 4
     assert ranks(size, resume_mixed, tmp_path / "state.pt", size - 1) == [expected] * size
+
+
+class Lengths(torchmetrics.Metric):
+    """Its list keeps its tensors from travelling with those of other members."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("each", [], dist_reduce_fx="cat")
+        self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("longest", torch.tensor(0), dist_reduce_fx="max")
+
+    def update(self, length):
+        self.each.append(torch.tensor([length]))
+        self.total, self.longest = self.total + length, self.longest.clamp(min=length)
+
+    def compute(self):
+        return self.total
+
+
+def save_lengths(rank):
+    metrics = MetricCollection([Lengths()])
+    metrics.update([2, 7, 4][rank])
+    return metrics.global_state_dict()["members"]["Lengths"]["states"]
+
+
+def test_a_stock_member_with_a_list_saves_the_tensors_of_every_rank(ranks):
+    assert ranks(3, save_lengths) == [{"each": [[2], [7], [4]], "total": 13, "longest": 7}] * 3
+
+
+def resume_in_a_subgroup(rank):
+    group = [dist.new_group(members) for members in ([0], [1, 2])][rank > 0]
+    saved, resumed = (
+        MetricCollection({"ours": Total(), "stock": torchmetrics.SumMetric()}, process_group=group) for _ in range(2)
+    )
+    saved.update(1.0 + rank)
+    resumed.load_global_state_dict(saved.global_state_dict())
+    return resumed.compute()
+
+
+def test_the_first_rank_of_each_group_takes_the_totals(ranks):
+    assert ranks(3, resume_in_a_subgroup) == [{"ours": total, "stock": total} for total in (1, 5, 5)]
 
 
 def with_changes(metric, **changes):

@@ -1,4 +1,5 @@
 import dataclasses
+from contextlib import suppress
 
 import pytest
 import torch
@@ -76,6 +77,25 @@ def ahead_of_a_peer(rank):
 
 def test_a_late_peer_stalls_no_step_and_mislabels_no_value(ranks):
     assert ranks(2, ahead_of_a_peer)[0] == [[f"step {step}", f"MeanLoss {step}"] for step in range(1, 21)]
+
+
+def far_ahead_of_a_peer(rank):
+    store, taken = dist.distributed_c10d._get_default_store(), 0
+    # Rank 1 begins only once rank 0 has stopped, so rank 0's first wait ends in its timeout.
+    steps = int(store.get("reports started")) if rank else 70
+    loss = MeanLoss(name="loss", sync_timeout=None if rank else 0.1)
+    with suppress(dm.SyncError), collectives() as issued, Reporter(loss, every=1) as reporter:
+        for _ in range(steps):
+            reporter.step()
+            taken += 1
+    if rank == 0:
+        store.set("reports started", str(issued()))
+    dist.barrier()
+    return taken
+
+
+def test_a_rank_waits_once_it_is_64_reports_ahead(ranks):
+    assert ranks(2, far_ahead_of_a_peer) == [64, 65]
 
 
 def fail_alone(rank):

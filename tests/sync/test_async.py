@@ -46,6 +46,19 @@ def test_the_fingerprint_catches_swapped_metrics_of_one_size(ranks, blocking):
     assert ranks(2, swapped, blocking) == [(None, 1)] * 2
 
 
+def with_a_member_that_syncs_by_itself(rank):
+    metrics = MetricCollection({"seen": torchmetrics.CatMetric()}, name=f"of rank {rank}")
+    metrics.update(1.0)
+    with collectives() as issued, pytest.raises(SyncError, match="different metrics"):
+        metrics.compute_async()
+    return issued()
+
+
+def test_a_member_that_syncs_by_itself_is_checked_first(ranks):
+    # No fingerprint travels with its own collectives, so nothing else would notice.
+    assert ranks(2, with_a_member_that_syncs_by_itself) == [0, 0]
+
+
 def on_cuda(rank):
     torch.cuda.set_device(0)
     metrics = MetricCollection({"loss": MeanLoss(), "worst": Maximum(), "idle": MeanLoss(), "one rank": MeanLoss()})

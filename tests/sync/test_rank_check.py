@@ -41,6 +41,34 @@ def test_a_lone_compute_times_out_and_all_stays_usable(ranks):
     assert "last_computed" in message
 
 
+def astray_in_a_subgroup(rank):
+    pair = dist.new_group([1, 2])
+    alone = error_of(MeanLoss(process_group=pair, sync_timeout=0.2).compute) if rank == 1 else None
+    dist.barrier()
+    return alone, error_of(MeanLoss(process_group=pair, name=f"of {rank}").compute) if rank else None
+
+
+def test_messages_give_global_ranks_in_a_subgroup(ranks):
+    _, (alone, different), _ = ranks(3, astray_in_a_subgroup)
+    assert "for rank 2." in alone
+    assert [(line[:9], line[-6:]) for line in different.split("\n")[1:3]] == [
+        ("  rank 1:", "'of 1'"),
+        ("  rank 2:", "'of 2'"),
+    ]
+
+
+def members_alone(rank):
+    metrics = MetricCollection({"own": MeanLoss(sync_timeout=2)}, sync_timeout=0.1)
+    metrics.add_metrics({"later": MeanLoss(sync_timeout=2)})
+    messages = [error_of(each.compute) for each in (metrics, metrics["own"], metrics["later"])] if rank == 0 else None
+    dist.barrier()
+    return messages
+
+
+def test_the_timeout_of_a_collection_holds_for_a_member_that_is_computed_alone(ranks):
+    assert ["has waited 0.1 s for rank 1" in message for message in ranks(2, members_alone)[0]] == [True] * 3
+
+
 def meets_a_gradient_all_reduce(rank):
     message = error_of(MeanLoss(sync_timeout=0.3).compute) if rank == 0 else None
     gradient = torch.ones(1000)
@@ -89,6 +117,8 @@ MISMATCHES = {
     "class": (lambda: [MeanLoss(name="a"), Perplexity(name="a")], ["MeanLoss()", "Perplexity()"]),
     "size": (lambda: [GroupedMean(2, name="a"), GroupedMean(900, name="a")], ["groups=2", "groups=900"]),
     "window": (lambda: [WindowedMean(2, name="a"), WindowedMean(3, name="a")], ["window=2", "window=3"]),
+    "nonfinite": (lambda: [MeanLoss(name="a"), MeanLoss(name="a", nonfinite="skip")], ["MeanLoss(", "'skip'"]),
+    "member's nonfinite": (lambda: [collection(), collection(f=MeanLoss(nonfinite="skip"))], ["'f' = ", "'skip'"]),
     "member": (lambda: [collection(), collection(f=Total())], ["'f' = MeanLoss()", "'f' = Total()"]),
     "extra member": (lambda: [collection(), collection(g=Total())], ["no further member", "'g' = Total()"]),
     "prefix": (lambda: [collection().clone("train/"), collection().clone("val/")], ["'train/a'", "'val/a'"]),

@@ -3,6 +3,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from ddp_metrics import accumulation_windows
 from tests.support import regression
@@ -68,6 +69,16 @@ def two_denominators(rank):
 def test_two_denominators_take_one_collective(ranks):
     gradients, issued = zip(*ranks(2, two_denominators), strict=True)
     assert (sum(gradients) / 2, issued) == (10, (1, 1))
+
+
+def scale_in_a_subgroup(rank):
+    group = [dist.new_group(members) for members in ([0], [1, 2])][rank > 0]
+    (only,) = accumulation_windows([[4, 1, 15][rank]], 1, int, backward_divides=False, process_group=group)
+    return only.scale
+
+
+def test_the_scale_undoes_the_average_over_the_group_and_not_the_world(ranks):
+    assert ranks(3, scale_in_a_subgroup) == [1 / 4, 2 / 16, 2 / 16]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
