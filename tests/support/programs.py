@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def start(*arguments, cwd=ROOT, env=None, **streams):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **(env or {})}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **(env or {})}
     environment.pop("TRITON_INTERPRET", None)
     streams = streams or {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *map(str, arguments)]

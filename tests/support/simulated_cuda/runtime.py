@@ -1,0 +1,49 @@
+"""Builds and loads runtime.cpp. It imports no torch, which looks for CUDA only once, as it loads."""
+
+import ctypes
+import fcntl
+import subprocess
+from functools import cache
+from hashlib import sha256
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+SOURCE = Path(__file__).with_name("runtime.cpp")
+
+
+def torch_folder():
+    return Path(PathFinder.find_spec("torch").origin).parent
+
+
+def build():
+    torch = torch_folder()
+    digest = sha256(SOURCE.read_bytes() + bytes(torch) + (torch / "version.py").read_bytes()).hexdigest()[:16]
+    built = SOURCE.parent / "__pycache__" / f"runtime-{digest}.so"
+    if not built.exists():
+        built.parent.mkdir(exist_ok=True)
+        with SOURCE.open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not built.exists():
+                partial = built.with_suffix(".part")
+                command = ["c++", "-std=c++20", "-shared", "-fPIC", "-DNDEBUG", f"-I{torch}/include", SOURCE]
+                linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
+                subprocess.run([*command, *linking, "-o", partial], check=True)
+                partial.rename(built)
+    return built
+
+
+@cache
+def library():
+    ctypes.CDLL(torch_folder() / "lib" / "libtorch_global_deps.so", ctypes.RTLD_GLOBAL)
+    loaded = ctypes.PyDLL(str(build()))
+    loaded.move_to_device.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_bool
+    loaded.move_to_device.restype = ctypes.c_bool
+    return loaded
+
+
+def device_count():
+    return ctypes.c_int.in_dll(library(), "device_count")
+
+
+def counter(name):
+    return ctypes.c_int64.in_dll(library(), name)
