@@ -10,7 +10,7 @@ from tests.support.simulated_cuda import DEVICES_VARIABLE, runtime
 
 def _load_runtime():
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    runtime.device_count().value = 0 if is_hidden else int(os.environ.get(DEVICES_VARIABLE, 1))
+    runtime.device_count().value = 0 if is_hidden else int(os.environ[DEVICES_VARIABLE])
 
 
 def _patch_torch(torch):
@@ -52,5 +52,6 @@ class _Patcher:
 
 
 def activate():
-    os.environ["TRITON_INTERPRET"] = "1"
-    sys.meta_path.insert(0, _Patcher())
+    if DEVICES_VARIABLE in os.environ:
+        os.environ["TRITON_INTERPRET"] = "1"
+        sys.meta_path.insert(0, _Patcher())
