@@ -57,4 +57,4 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_is_in_the_manual():
     for module, page in [(ddp_metrics, "reference.md"), (ddp_metrics.lightning, "lightning.md")]:
         text = (ROOT / "docs" / page).read_text(encoding="utf-8") + (ROOT / "docs" / "troubleshooting.md").read_text()
-        assert [name for name in module.__all__ if f"`{name}" not in text] == []
+        assert [name for name in module.__all__ if not re.search(rf"`{name}[`(]", text)] == []

@@ -13,8 +13,8 @@ import torchmetrics
 
 import ddp_metrics
 from ddp_metrics import MetricCollection
-from tests.support.specimens import SPECIMENS, floats, kept
-from tests.support.watch import collectives
+from tests.support.specimens import SPECIMENS, WatchedInputs, floats, kept
+from tests.support.watch import collectives, no_host_sync
 
 HISTORY = [[1, 2, 3], [4], []]
 
@@ -124,10 +124,13 @@ def test_merge_state_is_another_rank(kind):
 
 
 @every_metric
-def test_every_backend_with_no_host_sync(backend, kind):
+def test_every_backend_with_no_host_sync(backend, kind, request):
+    # Group ids and labels are checked by value on the CPU. The next test sees that they are not read elsewhere.
+    checks_values = kind in ("GroupedMean", "LogitsPerplexity")
+    is_cpu_path = request.node.callspec.params["backend"] == "cpu"
     metric = SPECIMENS[kind].build()
     inputs = [SPECIMENS[kind].inputs(seed, backend.device) for seed in (1, 2, 3)]
-    with backend.no_sync():
+    with no_host_sync(backend.device, reads_on_cpu=is_cpu_path or checks_values):
         for args, kwargs in inputs:
             metric(*args, **kwargs)
         value, pending = metric.compute(), metric.compute_async()
@@ -226,7 +229,8 @@ def test_built_on_meta(kind):
 
 
 @every_metric
-def test_no_generator_gradient_or_weight_is_touched(kind):
+@pytest.mark.parametrize("as_parameters", [False, True])
+def test_no_generator_gradient_or_weight_is_touched(kind, as_parameters):
     def generators():
         return (
             random.getstate(),
@@ -235,13 +239,12 @@ def test_no_generator_gradient_or_weight_is_touched(kind):
             torch.get_rng_state().tolist(),
         )
 
-    weight = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
+    given = WatchedInputs(kind, as_parameters)
     before = generators()
     metric = SPECIMENS[kind].build()
-    args, kwargs = SPECIMENS[kind].arguments(weight * torch.ones(2, 3), torch.ones(2, 3, dtype=torch.bool))
-    results = values_of(metric(*args, **kwargs)) + values_of(metric.compute())
+    results = values_of(metric(*given.args, **given.kwargs)) + values_of(metric.compute())
     assert not any(each.requires_grad for each in [*results, *metric.metric_state.values()])
-    assert (generators(), weight.grad, weight.item(), weight._version) == (before, None, 1, 0)
+    assert (generators(), given.touched()) == (before, [])
     assert list(metric.parameters()) == list(metric.buffers()) == []
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import exp, fsum, log, nan
 
 import torch
+from lightning_utilities import apply_to_collection
 
 import ddp_metrics as dm
 
@@ -95,6 +96,32 @@ SPECIMENS = {
     "Maximum": Specimen(dm.Maximum, lambda history: max(kept(everything(history))), collectives=2),
     "Minimum": Specimen(dm.Minimum, lambda history: min(kept(everything(history))), collectives=2),
 }
+
+
+class WatchedInputs:
+    """A specimen's arguments, in which each float tensor is itself a model's weight, and not a result of one.
+
+    A `Parameter` is a subclass, and so may take another path than a plain tensor.
+    """
+
+    def __init__(self, kind, as_parameters):
+        self._as_parameters, self._before = as_parameters, []
+        self.args, self.kwargs = apply_to_collection(SPECIMENS[kind].inputs(1), torch.Tensor, self._watch)
+
+    def _watch(self, tensor):
+        given = tensor.clone()
+        if given.is_floating_point():
+            given = torch.nn.Parameter(given) if self._as_parameters else given.requires_grad_()
+        self._before.append((given, self._traits(given)))
+        return given
+
+    @staticmethod
+    def _traits(tensor):
+        # The values too, since a write through `.data` or a raw pointer leaves the version alone.
+        return tensor.tolist(), tensor._version, tensor.requires_grad, tensor.grad is None
+
+    def touched(self):
+        return [(before, now) for given, before in self._before if (now := self._traits(given)) != before]
 
 
 def floats(result):

@@ -1,12 +1,21 @@
 """Real Trainers, on one process or on the ranks of the `ranks` fixture."""
 
+import sys
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
+from traceback import walk_stack
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
+
+import ddp_metrics
+
+PACKAGE = Path(ddp_metrics.__file__).parent
+# Python's own modules, then those that hold the `rank_zero_warn` of Lightning and of torchmetrics.
+WARNING_RELAYS = ("warnings", "_py_warnings", "rank_zero", "prints")
 
 
 def trainer(package=pl, **options):
@@ -50,9 +59,16 @@ class Idle(pl.LightningModule):
 
 @contextmanager
 def our_warnings():
-    """Yields a list that, after the block, holds the warnings that came from the package."""
+    """Yields a list of the warnings that any part of the package gives or is blamed for, whatever their stacklevel."""
     messages = []
-    with warnings.catch_warnings(record=True) as caught:
+
+    def record(message, category, filename, *_):
+        callers = (Path(frame.f_code.co_filename) for frame, _ in walk_stack(sys._getframe(1)))
+        origin = next(each for each in callers if each.stem not in WARNING_RELAYS)
+        if origin.is_relative_to(PACKAGE) or Path(filename).is_relative_to(PACKAGE):
+            messages.append(str(message))
+
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
+        warnings.showwarning = record
         yield messages
-    messages += [str(each.message) for each in caught if "/ddp_metrics/lightning/" in each.filename]

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,7 +70,7 @@ def on_cuda(rank):
     assert metrics["one rank"].compute() == 1
     metrics.compute()
     # gloo stages CUDA tensors through the host by design, in its own thread.
-    with no_host_sync("cuda" if dist.get_backend() == "nccl" else "cpu"), collectives() as issued:
+    with no_host_sync("cuda") if dist.get_backend() == "nccl" else nullcontext(), collectives() as issued:
         blocking, pending = metrics.compute(), metrics.compute_async()
         metrics.reset()
         count = issued()

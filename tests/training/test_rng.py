@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ddp_metrics import MetricCollection, Reporter, isolated_rng
-from tests.support.specimens import SPECIMENS
+from tests.support.specimens import SPECIMENS, WatchedInputs
 
 
 def seed_all():
@@ -71,20 +71,18 @@ def test_validation_leaves_wav2vec2_training_alone(ranks):
 
 def use_every_metric(rank):
     expected, own = draw(seed_all()), seed_all()
-    weight = torch.ones((), dtype=torch.float64, requires_grad=True)
+    inputs = {kind: WatchedInputs(kind, as_parameters=rank == 0) for kind in SPECIMENS}
     metrics = MetricCollection({kind: specimen.build() for kind, specimen in SPECIMENS.items()})
     with Reporter(metrics, every=1) as reporter:
-        for kind, specimen in SPECIMENS.items():
-            (value, *rest), keywords = specimen.inputs(1)
-            value = {key: each * weight for key, each in value.items()} if kind == "KeyedMean" else value * weight
-            metrics[kind](value, *rest, **keywords)
+        for kind, given in inputs.items():
+            metrics[kind](*given.args, **given.kwargs)
         results = metrics.compute()
         metrics.load_global_state_dict(metrics.global_state_dict())
         reporter.step()
     assert not any(each.requires_grad for each in results.values())
     assert not list(metrics.parameters())
-    return draw(own) == expected, weight.grad, weight._version
+    return draw(own) == expected, [kind for kind, given in inputs.items() if given.touched()]
 
 
 def test_metrics_touch_no_generator_gradient_or_weight(ranks):
-    assert ranks(2, use_every_metric) == [(True, None, 0)] * 2
+    assert ranks(2, use_every_metric) == [(True, [])] * 2
