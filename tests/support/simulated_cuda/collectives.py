@@ -1,6 +1,7 @@
 """Collectives on CUDA tensors, and a stand-in for NCCL. gloo does the work of both."""
 
 import warnings
+from datetime import timedelta
 from functools import partial, wraps
 from weakref import WeakKeyDictionary
 
@@ -97,4 +98,7 @@ def install():
     dist.Work.is_completed = lambda work: is_completed_on_host(work) and (work not in _ends or _ends[work][1].query())
     dist.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
     distributed_c10d._NCCL_AVAILABLE = True
+    distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
+    # DDP's statistics need CUDA's timer.
+    dist.Logger.set_runtime_stats_and_log = lambda logger: None
     torch.cuda.nccl.version = lambda: (0, 0, 0)

@@ -1,12 +1,13 @@
 """The functions of `torch.cuda`, and the profiler's view of the device."""
 
 from contextlib import contextmanager
+from inspect import isfunction
 from types import SimpleNamespace
 
 import torch
 
 from tests.support.simulated_cuda import DEVICE_NAME, graphs, runtime, timeline
-from tests.support.simulated_cuda.operators import generator
+from tests.support.simulated_cuda.operators import generator, hidden_from_dynamo
 from tests.support.simulated_cuda.timeline import index_of
 
 PROPERTIES = SimpleNamespace(
@@ -98,7 +99,8 @@ def _new_storage(cls, *args, device=None, **options):
 
 def install():
     torch.UntypedStorage.__new__ = _new_storage
-    vars(torch.cuda).update(CUDA)
+    for name, stand_in in CUDA.items():
+        setattr(torch.cuda, name, hidden_from_dynamo(stand_in) if isfunction(stand_in) else stand_in)
     torch._C._accelerator_getStream = timeline.current_stream
     torch._C._accelerator_setStream = timeline.set_stream
     torch._C._accelerator_synchronizeDevice = timeline.synchronize
