@@ -22,9 +22,9 @@ COPY = "a copy of the logits"
 def run(setting: Setting) -> Iterator[Table]:
     if setting.on_gpu:
         for vocabulary in (32_000, 128_000, 256_000):
-            yield _table(setting, 8192, vocabulary, torch.bfloat16)
+            yield _table(setting, 8192, setting.size(vocabulary, vocabulary // 100), torch.bfloat16)
         # Rows that are not aligned, for which there is no target.
-        yield replace(_table(setting, 8192, 50_257, torch.bfloat16), targets=[])
+        yield replace(_table(setting, 8192, setting.size(50_257, 503), torch.bfloat16), targets=[])
     else:
         yield _table(setting, 1024, 50_257, torch.float32)
 
@@ -34,7 +34,7 @@ def _summed_loss(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def _table(setting: Setting, tokens: int, vocabulary: int, dtype: torch.dtype) -> Table:
-    tokens = setting.size(tokens, 32)
+    tokens = setting.size(tokens, 8 if setting.on_gpu else 32)
     logits = torch.randn(4, tokens // 4, vocabulary, dtype=dtype, device=setting.device)
     target = torch.randint(vocabulary, logits.shape[:2], device=setting.device)
 

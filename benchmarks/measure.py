@@ -3,7 +3,8 @@
 import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from math import isclose
+from itertools import accumulate
+from math import comb, isclose
 from time import perf_counter
 
 import numpy as np
@@ -38,6 +39,23 @@ class Timing:
     host: float
 
 
+@dataclass(frozen=True)
+class Overhead:
+    """In percent: the median of the rounds, and the ends of its 95% confidence interval."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, rounds: list[float]) -> "Overhead":
+        """By the sign test, which assumes nothing about the noise. Fewer than 6 rounds give only their range."""
+        ordered, count = sorted(rounds), len(rounds)
+        chances = accumulate(comb(count, below) / 2**count for below in range(count))
+        dropped = max(0, sum(chance <= 0.025 for chance in chances) - 1)
+        return cls(float(np.median(ordered)), ordered[dropped], ordered[-1 - dropped])
+
+
 def require_value(contender: str, found: object, expected: float, tolerance: float = 1e-5) -> None:
     if not isclose(float(found), expected, rel_tol=tolerance):
         raise RuntimeError(
@@ -49,7 +67,25 @@ def race(
     contenders: Mapping[str, Callable[[], object]], setting: Setting, *, rounds: int, calls: int, together: bool = False
 ) -> dict[str, Timing]:
     """After a round to warm up, time `calls` calls of each in turn. `together` means that all ranks take part."""
-    rounds, calls = setting.size(rounds), setting.size(calls)
+    samples = _take_turns(contenders, setting, setting.size(rounds), setting.size(calls), together)
+    return {name: _timing(pairs) for name, pairs in samples.items()}
+
+
+def duel(
+    contenders: Mapping[str, Callable[[], object]], setting: Setting, *, rounds: int, calls: int
+) -> tuple[dict[str, Timing], Overhead]:
+    """A race of two on all ranks, and what the second costs over the first.
+
+    Each round is compared with its neighbour, so a clock speed that drifts by more than the difference cancels out.
+    """
+    samples = _take_turns(contenders, setting, rounds, calls, together=True)
+    ratios = [100 * (second / first - 1) for (first, _), (second, _) in zip(*samples.values(), strict=True)]
+    return {name: _timing(pairs) for name, pairs in samples.items()}, Overhead.of(ratios)
+
+
+def _take_turns(
+    contenders: Mapping[str, Callable[[], object]], setting: Setting, rounds: int, calls: int, together: bool
+) -> dict[str, list[tuple[float, float]]]:
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     order = list(contenders)
     gc.collect()
@@ -64,11 +100,12 @@ def race(
             order.reverse()
     finally:
         gc.enable()
-    timings = {}
-    for name, pairs in samples.items():
-        whole, host = zip(*pairs[1:], strict=True)
-        timings[name] = Timing(*np.percentile(whole, [50, 25, 75]).tolist(), float(np.median(host)))
-    return timings
+    return {name: pairs[1:] for name, pairs in samples.items()}
+
+
+def _timing(pairs: list[tuple[float, float]]) -> Timing:
+    whole, host = zip(*pairs, strict=True)
+    return Timing(*np.percentile(whole, [50, 25, 75]).tolist(), float(np.median(host)))
 
 
 def _time(work: Callable[[], object], calls: int, setting: Setting) -> tuple[float, float]:

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
+from math import ceil
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from benchmarks.measure import OURS, STOCK, Setting, race, require_value
+from benchmarks.measure import OURS, STOCK, Setting, duel, race, require_value
 from benchmarks.reporting import quiet_reporter
-from benchmarks.results import Table
+from benchmarks.results import Table, Target
 from benchmarks.sync import group_label
 from ddp_metrics import MeanLoss
 
 VOCABULARY, INTERVAL = 256, 50
+LEAST_STEP_SECONDS = 0.02
 NONE = "no metrics"
 
 Logger = Callable[[Tensor, Tensor], None]
@@ -62,37 +65,81 @@ def _with_ours(every: int, logged: list[float], setting: Setting, stack: ExitSta
 LOGGERS = {".item()": _with_item, STOCK: _with_stock, OURS: _with_ours}
 
 
+class _Training:
+    def __init__(self, setting: Setting) -> None:
+        is_large = setting.on_gpu and not setting.tiny
+        width, layers, batch, self._length = (512, 4, 16, 256) if is_large else (64, 2, 4, 32)
+        torch.manual_seed(dist.get_rank())
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+        encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+        network = nn.Sequential(nn.Embedding(VOCABULARY, width), encoder, nn.Linear(width, VOCABULARY))
+        self._model = nn.parallel.DistributedDataParallel(network.to(setting.device))
+        self._optimizer = torch.optim.SGD(self._model.parameters(), 1e-3)
+        self._setting, self.name = setting, f"a {layers} x {width} transformer"
+        self.draw_batch(batch)
+
+    def draw_batch(self, size: int) -> None:
+        self._inputs, self._labels = torch.randint(VOCABULARY, (2, size, self._length), device=self._setting.device)
+
+    def step(self, log: Logger | None = None) -> None:
+        with torch.autocast("cuda", torch.bfloat16, enabled=self._setting.on_gpu):
+            loss = nn.functional.cross_entropy(self._model(self._inputs).flatten(0, 1), self._labels.flatten())
+        if log is not None:
+            log(loss, (self._labels >= 0).sum())
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+
 def run(setting: Setting) -> Iterator[Table]:
     _check_values(setting)
-    width, layers, batch, length = (512, 4, 16, 256) if setting.on_gpu else (64, 2, 4, 32)
-    torch.manual_seed(dist.get_rank())
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
-    encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
-    network = nn.Sequential(nn.Embedding(VOCABULARY, width), encoder, nn.Linear(width, VOCABULARY))
-    model = nn.parallel.DistributedDataParallel(network.to(setting.device))
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    inputs, labels = torch.randint(VOCABULARY, (2, batch, length), device=setting.device)
-
-    def stepper(log: Logger | None) -> Callable[[], None]:
-        def step() -> None:
-            with torch.autocast("cuda", torch.bfloat16, enabled=setting.on_gpu):
-                loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
-            if log is not None:
-                log(loss, (labels >= 0).sum())
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return step
-
+    training = _Training(setting)
     with ExitStack() as stack:
-        steps = {NONE: stepper(None)}
+        steps = {NONE: training.step}
         for every, label in [(1, "each step"), (INTERVAL, f"every {INTERVAL}")]:
             for name, build in LOGGERS.items():
-                steps[f"{name}, {label}"] = stepper(build(every, [], setting, stack))
-        timings = race(steps, setting, rounds=15, calls=INTERVAL, together=True)
+                steps[f"{name}, {label}"] = partial(training.step, build(every, [], setting, stack))
+        timings = race(steps, setting, rounds=7 if setting.on_gpu else 15, calls=INTERVAL, together=True)
     overhead = {name: 100 * (timing.median / timings[NONE].median - 1) for name, timing in timings.items()}
-    yield Table(f"Step of a {layers} x {width} transformer on {group_label()}", timings, {"overhead, %": overhead})
+    yield Table(f"Step of {training.name} on {group_label()}", timings, {"overhead, %": overhead})
+    if setting.on_gpu:
+        yield _price_of_a_reporter(training, setting)
+
+
+def batch_for_a_long_step(seconds_at: Callable[[int], float]) -> int:
+    """A batch size whose step is safely over the least, but not much: a longer step would make the target easier."""
+    batch = 1
+    while (seconds := seconds_at(batch)) < 1.1 * LEAST_STEP_SECONDS:
+        batch = ceil(batch * 1.2 * LEAST_STEP_SECONDS / seconds)
+    return batch
+
+
+def _price_of_a_reporter(training: _Training, setting: Setting) -> Table:
+    def seconds_at(batch: int) -> float:
+        training.draw_batch(batch)
+        timing = race({NONE: training.step}, setting, rounds=3, calls=3, together=True)[NONE]
+        # One figure for all ranks, so that they settle on one size.
+        seconds = torch.tensor(timing.median, device=setting.device)
+        dist.all_reduce(seconds, dist.ReduceOp.MIN)
+        return seconds.item()
+
+    batch, every = batch_for_a_long_step(seconds_at), setting.size(INTERVAL, 2)
+    ours = f"{OURS}, every {every}"
+    with ExitStack() as stack:
+        logged_step = partial(training.step, _with_ours(every, [], setting, stack))
+        # A round ends with a synchronize, which would hide any stall of a report that fell on its last step.
+        for _ in range(every // 2):
+            logged_step()
+        timings, overhead = duel(
+            {NONE: training.step, ours: logged_step}, setting, rounds=setting.size(17), calls=every
+        )
+    figures = {"overhead, %": overhead.median, "95% from": overhead.low, "to": overhead.high}
+    targets = [
+        Target("step with no metrics in ms", 1e3 * timings[NONE].median, "at least", 1e3 * LEAST_STEP_SECONDS),
+        Target("overhead in %, at the top of its 95% interval", overhead.high, "under", 0.5),
+    ]
+    title = f"A Reporter beside {training.name}, batches of {batch}, on {group_label()}"
+    return Table(title, timings, {heading: {ours: figure} for heading, figure in figures.items()}, targets)
 
 
 def _check_values(setting: Setting) -> None:
