@@ -111,11 +111,13 @@ def memory_and_randomness():
     first, second = torch.rand(2, device="cuda"), torch.rand(2, device="cuda")
     torch.cuda.set_rng_state(state)
     draws = first.equal(second), first.equal(torch.rand(2, device="cuda")), host_state.equal(torch.get_rng_state())
-    return is_unwritten, used, draws
+    torch.cuda.empty_cache()
+    torch.empty(1000, device="cuda:1")
+    return is_unwritten, used, torch.cuda.memory_reserved(1) - torch.cuda.memory_allocated(1), draws
 
 
 def test_memory_and_randomness_are_the_devices_own():
-    assert on_simulated_cuda(memory_and_randomness) == (True, (4000, 0), (False, True, True))
+    assert on_simulated_cuda(memory_and_randomness, devices=2) == (True, (4000, 0), 4000, (False, True, True))
 
 
 def reduce_under_nccl(rank):

@@ -74,6 +74,7 @@ def _close():
 def _with_devices(devices, function, *args):
     runtime.device_count().value = devices
     torch.cuda.set_device(0)
+    torch.cuda.empty_cache()
     try:
         return function(*args)
     finally:

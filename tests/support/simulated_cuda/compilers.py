@@ -12,6 +12,8 @@ def patch_interpreter(interpreter):
     @operators.hidden_from_dynamo
     def launch(executor, *args, **kwargs):
         def work(args, kwargs):
+            if timeline.state.capture is not None:
+                return  # It could not be undone, for a kernel may write to any address.
             # The interpreter copies tensors about, which no observer of a real launch would see.
             with torch._C._DisableTorchDispatch(), torch.inference_mode():
                 interpret(executor, *args, **kwargs)

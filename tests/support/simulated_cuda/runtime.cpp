@@ -1,6 +1,7 @@
 // What a CPU build of torch lacks in C++ before it accepts a CUDA tensor: a device guard, allocators and hooks.
 
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/TensorImpl.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -10,7 +11,7 @@
 
 extern "C" {
 int device_count = 1;
-int64_t allocated_bytes = 0, peak_bytes = 0;
+int64_t allocated_bytes[128], peak_bytes[128], reserved_bytes[128];  // By device.
 }
 
 namespace {
@@ -43,7 +44,7 @@ struct Guard final : impl::DeviceGuardImplInterface {
 template <DeviceType kind>
 struct Memory final : Allocator {
   static inline std::mutex& lock = *new std::mutex;  // Never destroyed, for tensors outlive static objects.
-  static inline auto& blocks = *new std::map<const char*, size_t>;
+  static inline auto& blocks = *new std::map<const char*, std::pair<size_t, DeviceIndex>>;
 
   DataPtr allocate(size_t size) override {
     Device device = kind == kCUDA ? Device(kCUDA, current) : Device(kCPU);
@@ -53,20 +54,23 @@ struct Memory final : Allocator {
     // NaN as a float, so that reading unwritten memory shows. The rest of a huge block costs nothing until it is used.
     std::memset(block, 0xff, std::min<size_t>(size, 16 << 20));
     std::lock_guard guard(lock);
-    blocks[block] = size;
-    if (kind == kCUDA) peak_bytes = std::max(peak_bytes, allocated_bytes += size);
+    blocks[block] = {size, current};
+    if (kind == kCUDA) {
+      peak_bytes[current] = std::max(peak_bytes[current], allocated_bytes[current] += size);
+      reserved_bytes[current] = std::max(reserved_bytes[current], allocated_bytes[current]);
+    }
     return {block, block, release, device};
   }
   static void release(void* block) {
     std::lock_guard guard(lock);
-    size_t size = blocks.extract(static_cast<char*>(block)).mapped();
-    if (kind == kCUDA) allocated_bytes -= size;
+    auto [size, index] = std::pair(blocks.extract(static_cast<char*>(block)).mapped());
+    if (kind == kCUDA) allocated_bytes[index] -= size;
     std::free(block);
   }
   static bool holds(const char* address) {
     std::lock_guard guard(lock);
     auto block = blocks.upper_bound(address);
-    return block != blocks.begin() && (--block, address < block->first + block->second);
+    return block != blocks.begin() && (--block, address < block->first + block->second.first);
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
 };
@@ -103,8 +107,8 @@ void set_device(int index) { current = index; }
 // Gives a CPU tensor that nobody else holds a storage on the device. False means that there is no memory for it.
 bool move_to_device(TensorImpl* tensor, int index, bool with_contents) try {
   size_t size = tensor->storage().nbytes();
+  DeviceGuard on_device(Device(kCUDA, index));
   DataPtr block = device_memory.allocate(size);
-  block.unsafe_set_device(Device(kCUDA, index));
   if (with_contents && size) std::memcpy(block.get(), tensor->storage().data(), size);
   tensor->set_storage_keep_dtype(Storage(Storage::use_byte_size_t(), size, std::move(block), &device_memory, true));
   tensor->_change_backend_component_keys(Device(kCUDA, index));

@@ -45,5 +45,6 @@ def device_count():
     return ctypes.c_int.in_dll(library(), "device_count")
 
 
-def counter(name):
-    return ctypes.c_int64.in_dll(library(), name)
+def byte_counts(kind):
+    """For each device, its "allocated", "peak" or "reserved" bytes."""
+    return (ctypes.c_int64 * 128).in_dll(library(), f"{kind}_bytes")

@@ -42,7 +42,11 @@ def _manual_seed_all(seed):
 
 
 def _reset_peak_memory_stats(device=None):
-    runtime.counter("peak_bytes").value = runtime.counter("allocated_bytes").value
+    runtime.byte_counts("peak")[index_of(device)] = torch.cuda.memory_allocated(device)
+
+
+def _empty_cache():
+    runtime.byte_counts("reserved")[:] = runtime.byte_counts("allocated")
 
 
 CUDA = {
@@ -69,9 +73,10 @@ CUDA = {
     "CUDAGraph": graphs.CUDAGraph,
     "graph": graphs.graph,
     "is_current_stream_capturing": lambda: timeline.state.capture is not None,
-    "empty_cache": lambda: None,
-    "memory_allocated": lambda device=None: runtime.counter("allocated_bytes").value,
-    "max_memory_allocated": lambda device=None: runtime.counter("peak_bytes").value,
+    "empty_cache": _empty_cache,
+    "memory_allocated": lambda device=None: runtime.byte_counts("allocated")[index_of(device)],
+    "memory_reserved": lambda device=None: runtime.byte_counts("reserved")[index_of(device)],
+    "max_memory_allocated": lambda device=None: runtime.byte_counts("peak")[index_of(device)],
     "reset_peak_memory_stats": _reset_peak_memory_stats,
     "manual_seed": lambda seed: generator(index_of()).manual_seed(seed),
     "manual_seed_all": _manual_seed_all,
