@@ -1,5 +1,6 @@
 """Puts the simulation in place as torch and Triton are imported. A process that needs neither pays nothing."""
 
+import gc
 import os
 import sys
 from functools import partial
@@ -54,4 +55,6 @@ class _Patcher:
 def activate():
     if DEVICES_VARIABLE in os.environ:
         os.environ["TRITON_INTERPRET"] = "1"
+        # A rehearsal is many short processes, which would spend much of their lives collecting no garbage.
+        gc.set_threshold(100_000)
         sys.meta_path.insert(0, _Patcher())
