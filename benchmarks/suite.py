@@ -1,4 +1,4 @@
-"""Measures update cost, logits speed, sync overhead and step time. It also runs under torchrun."""
+"""Measures update cost, logits speed, launch cost, sync overhead and step time. It also runs under torchrun."""
 
 import argparse
 import json
@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from benchmarks import logits, rank_check, sync, training, update
+from benchmarks import launch, logits, rank_check, sync, training, update
 from benchmarks.measure import Setting
 from benchmarks.results import Table, render
 from ddp_metrics.sync.loopback import host_store, init_group
 
 Benchmark = Callable[[Setting], Iterable[Table]]
 
-ALONE: dict[str, Benchmark] = {"update": update.run, "logits": logits.run}
+ALONE: dict[str, Benchmark] = {"update": update.run, "logits": logits.run, "launch": launch.run}
 ON_RANKS: dict[str, Benchmark] = {"sync": sync.run, "training": training.run}
 PARTS = [*ALONE, *ON_RANKS, "rank-check"]
 

@@ -1,4 +1,7 @@
-"""Trains a tiny byte-level language model with DDP, and compares four ways to log its loss."""
+"""Trains a tiny byte-level language model with DDP, and compares four ways to log its loss.
+
+It uses GPUs where there are any. Without one, TRITON_INTERPRET=1 runs the GPU kernels in Triton's slow interpreter.
+"""
 
 import argparse
 import os
@@ -14,7 +17,8 @@ from torch import Tensor, nn
 from torch.multiprocessing.spawn import ProcessExitedException, spawn
 from torch.nn.utils.rnn import pad_sequence
 
-from ddp_metrics import LastValue, MeanLoss, MetricCollection, Perplexity, Reporter, global_mean
+from ddp_metrics import LastValue, MeanLoss, MetricCollection, Perplexity, Reporter, global_mean, token_losses
+from ddp_metrics.kernels import paths
 from ddp_metrics.sync.collectives import gather_objects
 from ddp_metrics.sync.loopback import host_store, init_group
 
@@ -24,6 +28,9 @@ LINE_BYTES: Final = 80
 LEAST_BYTES: Final = 256
 MOST_BYTES: Final = 1 << 20
 MOST_RANKS: Final = 64
+# Every token's loss is kept, for the comparison.
+MOST_STEPS: Final = 10_000
+TOLERANCE: Final = 1e-5
 PADDING: Final = -100
 ROWS: Final = ("loss", "perplexity", "last-step loss")
 
@@ -33,11 +40,11 @@ class ByteModel(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(256, width)
         self.mix = nn.Sequential(nn.ConstantPad1d((context - 1, 0), 0), nn.Conv1d(width, 2 * width, context), nn.GELU())
-        self.head = nn.Conv1d(2 * width, 256, 1)
+        self.head = nn.Linear(2 * width, 256)
 
     def forward(self, text: Tensor) -> Tensor:
-        """Logits of the next byte, as ``[batch, 256, position]``."""
-        logits: Tensor = self.head(self.mix(self.embedding(text).transpose(1, 2)))
+        """Logits of the next byte, as ``[batch, position, 256]``."""
+        logits: Tensor = self.head(self.mix(self.embedding(text).mT).mT)
         return logits
 
 
@@ -58,27 +65,30 @@ def read_lines(path: str | None) -> list[bytes]:
     return lines
 
 
-def train(lines: list[bytes], device: torch.device) -> tuple[list[float], list[list[float]]]:
-    """The run's values by this package, and for comparison this rank's token losses at each step."""
+def train(lines: list[bytes], device: torch.device, steps: int) -> tuple[list[float], list[list[float]]]:
+    """The run's values by this package, and for comparison this rank's token losses at each step, by plain torch."""
     torch.manual_seed(dist.get_rank())
     model = nn.parallel.DistributedDataParallel(ByteModel().to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     run = MetricCollection(dict(zip(ROWS, [MeanLoss(), Perplexity(), LastValue()], strict=True)))
     recent = MetricCollection({"loss": MeanLoss(), "perplexity": Perplexity()})
     history = []
-    with Reporter(recent, every=50, total=STEPS, tokens="loss") as reporter:
-        for _ in range(STEPS):
+    with Reporter(recent, every=50, total=steps, tokens="loss") as reporter:
+        for _ in range(steps):
             chosen = [torch.tensor(list(lines[index])) for index in torch.randint(len(lines), (LINES_PER_BATCH,))]
             batch = pad_sequence(chosen, batch_first=True, padding_value=PADDING).to(device)
             inputs, labels = batch[:, :-1].clamp(min=0), batch[:, 1:]
-            losses, mask = nn.functional.cross_entropy(model(inputs), labels, reduction="none"), labels != PADDING
+            logits, is_real = model(inputs), labels != PADDING
+            in_float64 = nn.functional.cross_entropy(logits.double().mT, labels, reduction="none")
             optimizer.zero_grad()
-            global_mean(losses, mask).backward()
+            global_mean(in_float64, is_real).backward()
             optimizer.step()
+            history.append((in_float64.detach(), is_real))
+
+            losses, mask = token_losses(logits, labels)
             run.update(losses, mask)
             recent.update(losses, mask)
             reporter.step()
-            history.append((losses.detach(), mask))
     results = run.compute()
     return [results[row].item() for row in ROWS], [losses[mask].tolist() for losses, mask in history]
 
@@ -106,28 +116,57 @@ def compare(ours: list[float], ranks: list[list[list[float]]]) -> bool:
     print(f"\n{'':14}" + "".join(f"{heading:>16}" for heading in columns))
     for index, row in enumerate(ROWS):
         print(f"{row:14}" + "".join(f"{column[index]:16.6f}" for column in columns.values()))
-    agree = all(isclose(*pair, rel_tol=1e-12) for pair in zip(ours, columns["one process"], strict=True))
-    verdict = "agrees to 1e-12 with" if agree else "DIFFERS from"
-    print(f"\nddp_metrics {verdict} one process that adds up every rank's token losses in float64.", flush=True)
+    agree = all(
+        isclose(*pair, rel_tol=TOLERANCE, abs_tol=TOLERANCE) for pair in zip(ours, columns["one process"], strict=True)
+    )
+    verdict = "agrees with" if agree else "DIFFERS from"
+    print(f"\nddp_metrics {verdict} one process that scores and adds up every rank's tokens in float64.")
+    print(f"The tolerance is {TOLERANCE:g}, because token_losses sums its exponentials in float32.", flush=True)
     return agree
 
 
-def run_rank(local_rank: int, local_size: int, lines: list[bytes], port: int | None) -> None:
+def place(local_rank: int, local_size: int) -> tuple[torch.device, str]:
+    """This rank's device and backend. NCCL refuses two ranks on one GPU, so those share it over gloo."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus:
+        return torch.device("cpu"), "gloo"
+    has_own_gpu = dist.is_nccl_available() and gpus >= local_size
+    return torch.device("cuda", local_rank % gpus), "nccl" if has_own_gpu else "gloo"
+
+
+def update_path(device: torch.device) -> str:
+    """What runs the updates. It tries one, since only that shows whether the kernels can be built."""
+    logits, labels = torch.zeros(1, 256, device=device), torch.zeros(1, dtype=torch.long, device=device)
+    MeanLoss(sync_on_compute=False).update(*token_losses(logits, labels))
+    path = paths.describe_path(device)
+    return f"{path} in the interpreter" if path == paths.KERNELS and is_interpreting() else path
+
+
+def is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def run_rank(local_rank: int, local_size: int, lines: list[bytes], steps: int, port: int | None) -> None:
     """Join the group, through the store at `port` or else as torchrun says, and run the demo."""
     torch.set_num_threads(1)
-    has_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= local_size
-    backend, device = ("nccl", torch.device("cuda", local_rank)) if has_gpus else ("gloo", torch.device("cpu"))
-    if has_gpus:
+    device, backend = place(local_rank, local_size)
+    if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif is_interpreting():
+        paths.treat_cpu_as_accelerator()
     init_group(backend, local_rank, local_size, port)
-    is_main = dist.get_rank() == 0
+    is_main, path = dist.get_rank() == 0, update_path(device)
     if is_main:
-        print(f"Training on {len(lines):,} lines. Ranks: {dist.get_world_size()}, on {backend}.", flush=True)
-    ours, history = train(lines, device)
-    ranks = gather_objects(history)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        print(f"Device: {name}. Backend: {backend}. Updates: {path}. Ranks: {dist.get_world_size()}.")
+        print(f"Training for {steps:,} steps on {len(lines):,} lines.", flush=True)
+    ours, history = train(lines, device, steps)
+    ranks, paths_at_end = zip(*gather_objects((history, update_path(device))), strict=True)
     dist.destroy_process_group()
-    if is_main and not compare(ours, ranks):
+    if is_main and not compare(ours, list(ranks)):
         sys.exit(1)
+    if is_main and (set(paths_at_end) != {path} or (is_interpreting() and paths.KERNELS not in path)):
+        sys.exit("Plain torch stood in for the Triton kernels. Is Triton installed, and DDP_METRICS_PLAIN_TORCH unset?")
 
 
 def main() -> None:
@@ -136,17 +175,19 @@ def main() -> None:
         "--text", metavar="FILE", help="train on its first MiB, as bytes (default: Python's help texts)"
     )
     parser.add_argument("--ranks", metavar="N", type=int, default=2, help="processes to start, unless torchrun has")
+    parser.add_argument("--steps", metavar="N", type=int, default=STEPS, help=f"optimizer steps (default: {STEPS})")
     options = parser.parse_args()
-    if not 1 <= options.ranks <= MOST_RANKS:
-        parser.error(f"--ranks must be between 1 and {MOST_RANKS}, got {options.ranks}")
+    for flag, given, most in [("--ranks", options.ranks, MOST_RANKS), ("--steps", options.steps, MOST_STEPS)]:
+        if not 1 <= given <= most:
+            parser.error(f"{flag} must be between 1 and {most:,}, got {given}")
     lines = read_lines(options.text)
     if dist.is_torchelastic_launched():
-        run_rank(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]), lines, None)
+        run_rank(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]), lines, options.steps, None)
         return
 
     store = host_store()
     try:
-        spawn(run_rank, (options.ranks, lines, store.port), options.ranks)
+        spawn(run_rank, (options.ranks, lines, options.steps, store.port), options.ranks)
     except ProcessExitedException as error:
         sys.exit(f"The demo failed: {error}.")
 

@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["MPLBACKEND"] = "Agg"
 
-from ddp_metrics.kernels import dispatch, logits, table
+from ddp_metrics.kernels import paths
 from tests.support.ranks import Ranks
 from tests.support.watch import no_host_sync
 
@@ -34,12 +34,14 @@ def ranks():
 class Backend:
     device: str
     uses_kernels: bool
+    is_cpu_path: bool
 
     def tensor(self, data, dtype=None):
         return torch.as_tensor(data, dtype=dtype).to(self.device)
 
-    def no_sync(self):
-        return no_host_sync(self.device)
+    def no_sync(self, *, reads_on_cpu=False):
+        # The CPU path works in Python floats, so it reads its input on purpose.
+        return no_host_sync(self.device, reads_on_cpu=reads_on_cpu or self.is_cpu_path)
 
 
 @pytest.fixture(
@@ -54,17 +56,15 @@ class Backend:
 def backend(request, monkeypatch):
     """Each way to run an update: the CPU path, plain torch and the Triton kernels, on the CPU and on CUDA."""
     kind = request.param
-    kernels = dispatch.KERNEL, logits.KERNEL
     uses_kernels = kind in ("interpreter", "cuda")
     if uses_kernels:
         pytest.importorskip("triton")
     if kind == "interpreter" and "TRITON_INTERPRET" not in os.environ:
         pytest.skip("the kernels run on the GPU instead")
     if kind in ("plain", "interpreter"):
-        monkeypatch.setattr(table, "cells_of", lambda data: None)
-        for kernel in kernels:
-            monkeypatch.setattr(kernel, "device_type", "cpu")
-    for kernel in kernels:
-        monkeypatch.setattr(kernel, "_usable", uses_kernels)
-    yield Backend("cuda" if kind.startswith("cuda") else "cpu", uses_kernels)
-    assert all(kernel._usable is uses_kernels for kernel in kernels), "a kernel failed, and plain torch stood in"
+        monkeypatch.setattr(paths, "has_cpu_path", False)
+    monkeypatch.setattr(paths, "kernel_device_type", {"interpreter": "cpu", "cuda": "cuda"}.get(kind))
+    yield Backend("cuda" if kind.startswith("cuda") else "cpu", uses_kernels, kind == "cpu")
+    if uses_kernels:
+        path = paths.describe_path(torch.device(paths.kernel_device_type))
+        assert path == "Triton kernels", "a kernel failed, and plain torch stood in"

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.kernels.inputs import Operand
-from ddp_metrics.kernels.table import CPU, KEEP
+from ddp_metrics.kernels.table import KEEP
 
 
 def reduce(value: Operand, weight: Operand, skip: bool) -> tuple[float, float, float]:

@@ -2,7 +2,7 @@
 
 from math import inf
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ Value: TypeAlias = Tensor | float | np.number[Any] | np.ndarray[Any, Any]
 
 Operand: TypeAlias = Tensor | float
 """A checked input: a dense real tensor or a Python float."""
+
+# These reach a GPU as they are, and are widened there.
+_SHARED_DTYPES: Final = frozenset(map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "float16", "float32")))
 
 
 def operand(given: object, name: str) -> Operand:
@@ -26,7 +29,7 @@ def operand(given: object, name: str) -> Operand:
     if isinstance(given, (float, int, Real, np.bool_)):
         return float(given)
     if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
-        return torch.from_numpy(np.array(given, dtype=np.float64, order="C"))
+        return torch.from_numpy(np.array(given, given.dtype if given.dtype in _SHARED_DTYPES else float, order="C"))
     raise TypeError(f"`{name}` must be a real number, a tensor or a NumPy array, got {describe(given)}.")
 
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels import chunked_logits
+from ddp_metrics.kernels.devices import widest_dtype
 from ddp_metrics.kernels.inputs import describe, integer_tensor, replicated_value, whole_number
-from ddp_metrics.kernels.table import widest_dtype
-from ddp_metrics.kernels.triton_loader import LazyKernel
+from ddp_metrics.kernels.paths import LOGITS, BuildError
 
-KERNEL: Final = LazyKernel("triton_logits", "write_token_losses")
 _KERNEL_DTYPES: Final = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -57,10 +56,16 @@ def _empty_results(logits: Tensor, target: Tensor, ignore_index: int | None) -> 
 
 def _token_losses(logits: Tensor, target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
     losses, mask = _empty_results(logits, target, ignore_index)
-    arguments = logits, target, ignore_index, losses, mask
+    if not target.numel():
+        return losses, mask
     fits_kernel = logits.dtype in _KERNEL_DTYPES and type(logits) is Tensor and type(target) is Tensor
-    if target.numel() and not (fits_kernel and KERNEL.launch(logits.device, *arguments)):
-        chunked_logits.write_token_losses(*arguments)
+    if fits_kernel and (kernels := LOGITS.on(logits.device)) is not None:
+        try:
+            kernels.write_token_losses(logits, target, ignore_index, losses, mask)
+            return losses, mask
+        except BuildError as error:
+            LOGITS.retire(error.__cause__ or error)
+    chunked_logits.write_token_losses(logits, target, ignore_index, losses, mask)
     return losses, mask
 
 

@@ -1,15 +1,16 @@
 """The update in plain torch: right on any device, with no host sync. The other paths must agree with it."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import inf, nan
 from typing import Final
 
 import torch
 from torch import Tensor
 
+from ddp_metrics.kernels.devices import widen
 from ddp_metrics.kernels.inputs import Operand
-from ddp_metrics.kernels.table import CPU, KEEP, STEP, TOTAL, widest_dtype
+from ddp_metrics.kernels.table import KEEP, STEP, TOTAL
 
 # The loss of a label out of range is a NaN with this payload, so that `nonfinite="skip"` can tell it from the NaN of
 # a diverged model and refuse to hide it. The second pattern is the first one narrowed to float32.
@@ -18,38 +19,11 @@ BAD_LABEL_BITS_32: Final = 0x7FDD_6800
 
 
 def float_bits(number: float) -> int:
-    bits: int = struct.unpack("q", struct.pack("d", number))[0]
-    return bits
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
 
 
 def bad_label_pattern(dtype: torch.dtype) -> tuple[torch.dtype, int]:
     return (torch.int64, BAD_LABEL_BITS) if dtype is torch.float64 else (torch.int32, BAD_LABEL_BITS_32)
-
-
-def leading_device(operands: Iterable[Operand]) -> torch.device:
-    """The first accelerator among them, else the CPU. Work goes there, since the way back is a host sync."""
-    # A loop, because Dynamo in torch 2.8 cannot trace `next` with a default.
-    for each in operands:
-        if isinstance(each, Tensor) and not each.is_cpu:
-            return each.device
-    return CPU
-
-
-def widen(given: Operand, device: torch.device) -> Tensor:
-    """An operand with no gradient, in the widest float of `device`, copied there without waiting."""
-    dtype = widest_dtype(device)
-    if not isinstance(given, Tensor):
-        return torch.full((), given, dtype=dtype, device=device)
-    if given.requires_grad:
-        given = given.detach()
-    return transfer(given.to(dtype), device) if given.is_cpu else given.to(device).to(dtype)
-
-
-def transfer(given: Tensor, device: torch.device) -> Tensor:
-    if given.is_cpu and device.type == "cuda":
-        # The private copy lets the caller reuse a pinned buffer while the transfer is still queued.
-        return given.clone().to(device, non_blocking=True)
-    return given.to(device)
 
 
 def valid_amounts(amounts: Tensor) -> Tensor:

@@ -5,6 +5,9 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from ddp_metrics.kernels import paths
+from ddp_metrics.kernels.devices import widen, widest_dtype
+
 # A row is 64 bytes: (sum, count, nonfinite) of the latest update, the same three accumulated, and two cells that
 # steer the kernels. KEEP is the share of the totals that survives an update: 1 adds, 0 replaces, between decays.
 # TICKET counts the finished programs of a running GPU launch, and is 0 between launches.
@@ -13,11 +16,13 @@ TOTAL: Final = slice(3, 6)
 KEEP: Final = 6
 TICKET: Final = 7
 ROW: Final = 8
-CPU: Final = torch.device("cpu")
+
+_DEVICES: Final[dict[torch.device, torch.device]] = {}
 
 
-def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+def devices_of_tables() -> list[torch.device]:
+    """Every device on which this process has had a table."""
+    return list(_DEVICES)
 
 
 def cells_of(data: Tensor) -> "memoryview[float]":
@@ -35,7 +40,8 @@ class Table:
     data: Tensor
     cells: "memoryview[float] | None"
     views: dict[str, Tensor]
-    _is_from_trace: bool
+    resting_on: torch.device | None
+    """One object for each device, so that `is` compares them. None for data that a compiled step made."""
 
     def __init__(self, rows: int, keep: float = 1.0, peak_row: int | None = None) -> None:
         self.keep = keep
@@ -55,7 +61,7 @@ class Table:
 
     def settle(self) -> None:
         """Replace data that a compiled step made, which is read-only for good if that ran under inference mode."""
-        if self._is_from_trace and not torch.compiler.is_compiling():
+        if self.resting_on is None and not torch.compiler.is_compiling():
             self._bind(self.data)
 
     def clear(self) -> None:
@@ -72,7 +78,7 @@ class Table:
         elif self.data.is_meta:
             self._bind(self._blank(len(self.data), device))
         else:
-            self._bind(self.data.to(device, widest_dtype(device), non_blocking=device.type == "cuda"))
+            self._bind(widen(self.data, device))
 
     def grow(self, rows: int) -> None:
         self._bind(torch.cat([self.data, self._blank(rows, self.data.device)]))
@@ -98,14 +104,14 @@ class Table:
 
     def _bind(self, data: Tensor) -> None:
         self.views = {}
-        self._is_from_trace = torch.compiler.is_compiling()
-        if self._is_from_trace:
-            self.data, self.cells = data, None
+        if torch.compiler.is_compiling():
+            self.data, self.cells, self.resting_on = data, None, None
             return
         # An inference tensor could not be updated once that mode has ended.
         with torch.inference_mode(False):
             self.data = data.clone()
-        self.cells = cells_of(self.data) if data.is_cpu and type(data) is Tensor else None
+        self.cells = cells_of(self.data) if data.is_cpu and type(data) is Tensor and paths.has_cpu_path else None
+        self.resting_on = _DEVICES.setdefault(data.device, data.device)
 
     def __getstate__(self) -> dict[str, Any]:
         # multiprocessing moves the tensors that it pickles into shared memory, so it must never get the live one.
@@ -114,3 +120,12 @@ class Table:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._bind(state["data"])
+
+
+def note_updates(tables: list[Table]) -> None:
+    """`note_update` for each, in a third of the time."""
+    counts = not torch.compiler.is_compiling()
+    for table in tables:
+        table.has_step, table.cache = True, None
+        if counts:
+            table.updates += 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ddp_metrics.kernels.reference import transfer
+from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer, callbacks_of
 from ddp_metrics.sync.collectives import sum_over_ranks
 from ddp_metrics.sync.groups import is_distributed

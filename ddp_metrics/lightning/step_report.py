@@ -45,6 +45,7 @@ class StepReport(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._intervals = self._open(trainer, pl_module)
+        self._intervals.warm_up()
         if not trainer.loggers:
             compat.warn_on_main(f"StepReport({self._attribute!r}) has nowhere to write: the Trainer has no logger.")
 

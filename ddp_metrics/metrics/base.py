@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, KeysView, Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
@@ -12,14 +13,15 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
+from ddp_metrics.kernels.devices import CPU, transfer, widen
 from ddp_metrics.kernels.inputs import describe
-from ddp_metrics.kernels.table import CPU, STEP, TOTAL, Table
+from ddp_metrics.kernels.table import STEP, TOTAL, Table
 from ddp_metrics.metrics import saved
 from ddp_metrics.metrics.options import check_sync_options
 from ddp_metrics.metrics.plots import with_all_keys, with_literal_legend
 from ddp_metrics.metrics.reduction import PendingResult, Reduction, Request, route_of, uncompiled
 from ddp_metrics.metrics.results import Keys, Latest, Purpose, Result, States, Totals
-from ddp_metrics.sync.groups import GroupReference, rank_and_size, resolve
+from ddp_metrics.sync.groups import GroupReference, group_to_reduce_over, rank_and_size
 from ddp_metrics.sync.identity import new_identity
 from ddp_metrics.sync.payload import Route
 
@@ -210,7 +212,7 @@ class ExactMetric(Metric):
         merged = {}
         for name, mine in self._states(keys).items():
             combine = torch.maximum if self._cells[name].reduction == "max" else torch.add
-            merged[name] = combine(mine, theirs[name].to(mine))
+            merged[name] = combine(mine, widen(theirs[name], mine.device))
         self._restore(States(merged, keys))
 
     def sync(
@@ -226,7 +228,9 @@ class ExactMetric(Metric):
         if should_sync and (distributed_available or self.distributed_available_fn)():
             group = self.process_group if process_group is None else process_group
             gather = dist_sync_fn or self.dist_sync_fn
-            reduction = self._start("state", route=Route(group if gather else resolve(group), gather))
+            group = group if gather else group_to_reduce_over(group)
+            route = Route(group, gather) if gather or group else None
+            reduction = Reduction({"": self}, route, self._request("state", True), self._title())
             states, self._unsynced = reduction.finish()[""], self._local("state")
             self._restore(states)
             self._is_synced = True
@@ -284,6 +288,8 @@ class ExactMetric(Metric):
             return self._transformed(
                 self._from_mean(torch.scalar_tensor(cells[0] / cells[1], dtype=torch.float64, device=CPU))
             )
+        if self._is_plain_mean:
+            return self._transformed(self._from_mean(table.data[0, 0] / table.data[0, 1]))
         return self._local("step")
 
     def _remember(self, purpose: Purpose, value: Result) -> None:
@@ -309,10 +315,14 @@ class ExactMetric(Metric):
     def _reduce(self, purpose: Purpose) -> Any:
         return uncompiled(lambda: self._start(purpose).finish()[""])
 
-    def _start(self, purpose: Purpose, *, blocking: bool = True, route: Route | None = None) -> Reduction:
-        label = self._identity if self.name is None else repr(self.name)
-        request = Request(purpose, blocking, self.check_ranks, self.sync_timeout)
-        return Reduction({"": self}, route or route_of(self, purpose), request, f"{self._layout_text} {label}")
+    def _start(self, purpose: Purpose, *, blocking: bool = True) -> Reduction:
+        return Reduction({"": self}, route_of(self, purpose), self._request(purpose, blocking), self._title())
+
+    def _request(self, purpose: Purpose, blocking: bool) -> Request:
+        return Request(purpose, blocking, self.check_ranks, self.sync_timeout)
+
+    def _title(self) -> str:
+        return f"{self._layout_text} {self._identity if self.name is None else repr(self.name)}"
 
     def _states(self, keys: Keys) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = self._finish("state", self._rows("state", keys), keys).tensors
@@ -357,7 +367,7 @@ class ExactMetric(Metric):
     @property
     def _forward_cache(self) -> Any:
         # Lightning logs this on step. Working it out on demand makes it right after a plain `update` too.
-        return self._step_value() if self._table.has_step else None
+        return self._step_value() if self._table.has_step and _reader_wants_step_value() else None
 
     @_forward_cache.setter
     def _forward_cache(self, _: Any) -> None:
@@ -379,7 +389,7 @@ class ExactMetric(Metric):
             self._table.move(device)
             self._table.cache = None
             self._latest.value = apply_to_collection(
-                self._latest.value, Tensor, lambda each: each if each.is_meta else each.to(device)
+                self._latest.value, Tensor, lambda each: each if each.is_meta else transfer(each, device)
             )
         for child in self.children():
             child._apply(fn)
@@ -403,7 +413,7 @@ class ExactMetric(Metric):
             raise ValueError(
                 f"State {name!r} of {self._layout_text} has {state.numel()} elements, got shape {list(incoming.shape)}."
             )
-        state.copy_(incoming.reshape(-1))
+        state.copy_(widen(incoming, state.device).reshape(-1))
         self._table.cache = None
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:  # type: ignore[override]
@@ -441,6 +451,14 @@ class ExactMetric(Metric):
         copy.process_group = self.process_group
         copy._identity = copy._new_identity(copy_of=self._identity)
         return copy
+
+
+def _reader_wants_step_value() -> bool:
+    """False if Lightning is reading `_forward_cache` for a key that it logs on epoch alone."""
+    reader = sys._getframe(2)
+    if reader.f_code.co_name != "update":
+        return True
+    return getattr(getattr(reader.f_locals.get("self"), "meta", None), "on_step", True) is not False
 
 
 class _NeverEqual(dict[str, Any]):

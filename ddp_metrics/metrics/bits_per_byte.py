@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.devices import widen
 from ddp_metrics.kernels.dispatch import accumulate, follow
 from ddp_metrics.kernels.inputs import Operand, Value, amount, joint_shape, weighted
 from ddp_metrics.kernels.table import Table
@@ -51,9 +52,9 @@ class BitsPerByte(ExactMetric):
         device = follow((self._table,), value, weight, num_bytes)
         accumulate((self._table,), value, weight, self._skip)
         rows = self._table.data
-        sizes = reference.valid_amounts(reference.widen(num_bytes, device))
+        sizes = reference.valid_amounts(widen(num_bytes, device))
         if per_element:
-            losses, weights = reference.widen(value, device), reference.widen(weight, device)
+            losses, weights = widen(value, device), widen(weight, device)
             kept = reference.counted(losses, weights, self._skip) | ((weights > 0) & sizes.isnan())
             added = torch.where(kept, sizes * weights, 0.0).sum()
         else:

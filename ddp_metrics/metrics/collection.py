@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any, Final
 
+import torch
 import torchmetrics
 from torch.nn import Module
 from torchmetrics import Metric
 
 from ddp_metrics.kernels.dispatch import accumulate
+from ddp_metrics.kernels.table import Table, note_updates
 from ddp_metrics.metrics import saved, stock
 from ddp_metrics.metrics.base import ExactMetric
 from ddp_metrics.metrics.options import check_sync_options
@@ -19,6 +22,7 @@ from ddp_metrics.metrics.plots import with_all_keys, with_literal_legend
 from ddp_metrics.metrics.reduction import PendingResult, Reduction, Request, route_of, uncompiled
 from ddp_metrics.metrics.results import Latest, Purpose
 from ddp_metrics.metrics.weighted import WeightedMetric
+from ddp_metrics.metrics.windowed_mean import WindowedMean
 from ddp_metrics.sync.groups import GroupReference
 from ddp_metrics.sync.payload import Route
 
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
 
 _SAVED_CLASS: Final = "MetricCollection"
 _KEYS_IN_TITLE: Final = 4
+_IS_SYNCED: Final = attrgetter("_is_synced")
 
 
 class MetricCollection(torchmetrics.MetricCollection):
@@ -42,6 +47,8 @@ class MetricCollection(torchmetrics.MetricCollection):
     >>> {name: value.item() for name, value in metrics.compute().items()}
     {'train/last': 3.0, 'train/loss': 2.5}
     """
+
+    _plan: _Plan | None = None
 
     def __init__(
         self,
@@ -187,35 +194,40 @@ class MetricCollection(torchmetrics.MetricCollection):
 
     def _feed(self, args: tuple[Any, ...], kwargs: dict[str, Any], stock_method: str) -> dict[str, Any]:
         """Check the input for all our members before changing any. Returns what the stock members return."""
-        fused: list[WeightedMetric] = []
-        checked, foreign = [], []
-        used: set[str] = set()
-        shared_input: tuple[Any, ...] = ()
-        for key, metric in self._modules.items():
-            if not isinstance(metric, ExactMetric) or stock.overrides(metric, "update"):
-                foreign.append((key, metric, taken := metric._filter_kwargs(**kwargs) if kwargs else {}))
-            else:
+        members = self._modules.values()
+        plan: _Plan | None
+        if torch.compiler.is_compiling():
+            plan = _Plan(self._modules)
+        elif (
+            (plan := self._plan) is None
+            or not all(map(is_, plan.members, members))
+            or len(plan.members) != len(members)
+        ):
+            plan = self._plan = _Plan(self._modules)
+        foreign = [(key, metric, metric._filter_kwargs(**kwargs) if kwargs else {}) for key, metric in plan.foreign]
+        used = {name for _, _, taken in foreign for name in taken}
+        checked = {}
+        if torch.compiler.is_compiling() or any(map(_IS_SYNCED, plan.ours)):
+            for metric in plan.ours:
                 metric._require_unsynced()
-                taken = {name: each for name, each in kwargs.items() if name in metric._keywords} if kwargs else {}
-                if not isinstance(metric, WeightedMetric):
-                    checked.append((metric, _check(key, metric, args, taken)))
-                else:
-                    shared_input = shared_input or _check(key, metric, args, taken)
-                    fused.append(metric)
+        for key, metric in plan.checked:
+            taken = {name: each for name, each in kwargs.items() if name in metric._keywords} if kwargs else {}
+            checked[key] = _check(key, metric, args, taken)
             used.update(taken)
         if unused := [name for name in kwargs if name not in used]:
             raise TypeError(f"No member of the collection takes the argument {unused[0]!r}.")
 
         returned = {key: getattr(metric, stock_method)(*args, **taken) for key, metric, taken in foreign}
-        for metric, inputs in checked:
-            metric._add(*inputs)
-            metric._table.note_update()
-        for metric in fused:
-            metric._make_room()
-            metric._table.note_update()
-        for skip in (False, True):
-            if tables := [metric._table for metric in fused if metric._skip is skip]:
-                accumulate(tables, shared_input[0], shared_input[1], skip)
+        for key, metric in plan.checked:
+            if not isinstance(metric, WeightedMetric):
+                metric._add(*checked[key])
+                metric._table.note_update()
+                continue
+            for window in plan.windows:
+                window._make_room()
+            for skip, tables in plan.tables.items():
+                accumulate(tables, checked[key][0], checked[key][1], skip)
+                note_updates(tables)
         return returned
 
     def _reduce(self, members: Mapping[str, Metric], purpose: Purpose) -> dict[str, Any]:
@@ -244,7 +256,7 @@ class MetricCollection(torchmetrics.MetricCollection):
         return f"MetricCollection({', '.join(shown)})" + ("" if self._name is None else f" {self._name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_group": GroupReference.to(self._group)}
+        return {**vars(self), "_group": GroupReference.to(self._group), "_plan": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # A process group cannot be copied, so the copy shares it. Stock members do not see to that themselves.
@@ -253,6 +265,30 @@ class MetricCollection(torchmetrics.MetricCollection):
         copy = memo[id(self)] = type(self).__new__(type(self))
         vars(copy).update(deepcopy(vars(self), memo))
         return copy
+
+
+class _Plan:
+    """How the members take an update, worked out once for as long as they stay the same."""
+
+    def __init__(self, members: Mapping[str, Metric]) -> None:
+        self.members = list(members.values())
+        self.foreign: list[tuple[str, Metric]] = []
+        self.ours: list[ExactMetric] = []
+        # One of the members that share a launch stands for them all.
+        self.checked: list[tuple[str, ExactMetric]] = []
+        self.windows: list[WindowedMean] = []
+        self.tables: dict[bool, list[Table]] = {}
+        for key, metric in members.items():
+            if not isinstance(metric, ExactMetric) or stock.overrides(metric, "update"):
+                self.foreign.append((key, metric))
+                continue
+            self.ours.append(metric)
+            if not isinstance(metric, WeightedMetric) or not self.tables:
+                self.checked.append((key, metric))
+            if isinstance(metric, WeightedMetric):
+                self.tables.setdefault(metric._skip, []).append(metric._table)
+            if isinstance(metric, WindowedMean):
+                self.windows.append(metric)
 
 
 def _check(key: str, metric: ExactMetric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

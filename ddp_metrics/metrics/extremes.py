@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.devices import widen
 from ddp_metrics.kernels.dispatch import accumulate
 from ddp_metrics.kernels.inputs import Operand, Value, weighted
 from ddp_metrics.kernels.table import STEP, TOTAL, Table
@@ -35,7 +36,7 @@ class _Extreme(ExactMetric):
     def _add(self, value: Operand, weight: Operand) -> None:
         accumulate((self._table,), value, weight, self._skip)
         rows = self._table.data
-        values, weights = reference.widen(value, rows.device), reference.widen(weight, rows.device)
+        values, weights = widen(value, rows.device), widen(weight, rows.device)
         kept = reference.counted(values, weights, self._skip)
         nans = (kept & values.isnan()).sum()
         candidates = torch.where(kept & ~values.isnan(), values * self._sign, -torch.inf)

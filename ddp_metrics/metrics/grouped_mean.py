@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.devices import CPU, transfer
 from ddp_metrics.kernels.dispatch import follow
 from ddp_metrics.kernels.inputs import (
     Operand,
@@ -22,7 +23,7 @@ from ddp_metrics.kernels.inputs import (
     weighted,
     whole_number,
 )
-from ddp_metrics.kernels.table import CPU, Table
+from ddp_metrics.kernels.table import Table
 from ddp_metrics.metrics.base import ExactMetric
 from ddp_metrics.metrics.options import Options
 from ddp_metrics.metrics.plots import plot_breakdown
@@ -107,7 +108,7 @@ class GroupedMean(ExactMetric):
         if isinstance(group, int):
             step[group].copy_(terms.unsqueeze(-1).flatten(1).sum(1))
         else:
-            ids = reference.transfer(group, device)
+            ids = transfer(group, device)
             # Add up the elements that share an id first: a scatter with many repeats is slow on a GPU.
             terms = terms.sum_to_size(3, *(ids.shape or [1] * (terms.ndim - 1))).reshape(3, ids.numel()).T
             ids = ids.flatten()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, Final, NamedTuple, TypeVar
 
 import torch
@@ -14,9 +13,10 @@ from torchmetrics import Metric
 from ddp_metrics.metrics import stock
 from ddp_metrics.metrics.results import Latest, Purpose, next_serial
 from ddp_metrics.metrics.shares import MeansShare, RowsShare, Share
-from ddp_metrics.sync.groups import peers_of, resolve
+from ddp_metrics.sync.groups import group_to_reduce_over, peers_of
 from ddp_metrics.sync.payload import Payload, Route
 from ddp_metrics.sync.rank_check import Subject, agree
+from ddp_metrics.sync.streams import Bookmark
 
 T = TypeVar("T")
 
@@ -37,7 +37,8 @@ def route_of(metric: Metric, purpose: Purpose) -> Route | None:
         return None
     if metric.dist_sync_fn is not None:
         return Route(metric.process_group, metric.dist_sync_fn)
-    return Route(resolve(metric.process_group))
+    group = group_to_reduce_over(metric.process_group)
+    return None if group is None else Route(group)
 
 
 def uncompiled(function: Callable[[], T]) -> T:
@@ -57,7 +58,7 @@ class Reduction:
         latest_of_stock: Callable[[str], Latest] | None = None,
     ) -> None:
         purpose = request.purpose
-        self._blocking, self._serial = request.blocking, next_serial()
+        self._serial = next_serial()
         in_collection = latest_of_stock is not None
         means, exact = {}, {}
         packed: dict[str, Metric] = {}
@@ -98,11 +99,18 @@ class Reduction:
         self.payload = Payload(parts, subject, route, request.timeout) if parts else None
         self._separate = {key: stock.reduce_alone(metric, purpose, route) for key, metric in separate.items()}
 
+    @property
+    def devices(self) -> set[torch.device]:
+        """Those on which it has queued work."""
+        devices = set() if self.payload is None else {self.payload.device}
+        apply_to_collection(self._separate, Tensor, lambda each: devices.add(each.device))
+        return devices
+
     def finish(self) -> dict[str, Any]:
         """Each member's result. It waits for the payload, and starts no collective."""
         values = dict(self._separate)
         if self.payload is not None:
-            for share, parts in zip(self._shares, self.payload.unpack(verify=not self._blocking), strict=True):
+            for share, parts in zip(self._shares, self.payload.unpack(), strict=True):
                 values.update(share.unpack(parts))
         for key, latest in self._latest.items():
             latest.offer(values[key], self._serial)
@@ -115,14 +123,20 @@ class PendingResult:
     def __init__(self, reductions: Sequence[Reduction], assemble: Callable[[dict[str, Any]], Any]) -> None:
         self._reductions, self._assemble = reductions, assemble
         self._value: Any = None
+        # Last of all, so that it comes after whatever members that sync by themselves have queued.
+        self._queued = Bookmark({device for each in reductions for device in each.devices})
 
     def done(self) -> bool:
         """Whether `result` would return without waiting."""
-        return all(payload.done() for payload in self._payloads())
+        return self._queued.is_reached() and all(payload.done() for payload in self._payloads())
 
     def result(self) -> Any:
         """Wait for the reduction and return the value, as of the snapshot. It never starts a collective."""
         if self._value is None:
+            with self._queued.beside_training():
+                for payload in self._payloads():
+                    payload.verify()
+            self._queued.order_current_streams()
             self._value = self._assemble(
                 {key: value for each in self._reductions for key, value in each.finish().items()}
             )
@@ -131,9 +145,7 @@ class PendingResult:
 
     def _result_on_host(self) -> Any:
         """The result with lists and floats for tensors, read without waiting for later work on the GPU."""
-        with ExitStack() as streams:
-            for payload in self._payloads():
-                streams.enter_context(payload.beside_training())
+        with self._queued.beside_training():
             return apply_to_collection(self.result(), Tensor, Tensor.tolist)
 
     def _payloads(self) -> list[Payload]:

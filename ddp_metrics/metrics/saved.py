@@ -6,8 +6,8 @@ from typing import Any, Final
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.kernels.inputs import describe
-from ddp_metrics.kernels.table import CPU
 from ddp_metrics.metrics.results import Keys, States
 
 VERSION: Final = 1

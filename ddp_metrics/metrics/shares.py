@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from ddp_metrics.kernels.reference import leading_device, widen
-from ddp_metrics.kernels.table import CPU, STEP, TOTAL
+from ddp_metrics.kernels.devices import CPU, leading_device, widen
+from ddp_metrics.kernels.table import STEP, TOTAL
 from ddp_metrics.metrics.results import Keys, Purpose
 from ddp_metrics.sync.payload import Parts
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
-from ddp_metrics.kernels.table import CPU, widest_dtype
+from ddp_metrics.kernels.devices import CPU, transfer, widest_dtype
 from ddp_metrics.metrics import saved
 from ddp_metrics.metrics.results import Purpose, States
-from ddp_metrics.sync.collectives import gather_list_state, gather_objects
+from ddp_metrics.sync.collectives import gather_objects, gather_state
 from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.sync.payload import Parts, Route
 
@@ -97,7 +97,7 @@ class StockShare:
             elif not like.is_floating_point():
                 reduced, sums = reduced.long() * _WORD + sums[:size].long(), sums[size:]
             dtype = like.dtype if like.is_floating_point() else torch.int64
-            states[name] = reduced.to(dtype).to(like.device).view(like.shape)
+            states[name] = transfer(reduced.to(dtype), like.device).view(like.shape)
         return {self._key: States(states) if self._purpose == "state" else self._compute_from(states)}
 
     def _compute_from(self, states: dict[str, Tensor]) -> Any:
@@ -117,8 +117,8 @@ def _uncached(metric: Metric, *, local: bool) -> Iterator[None]:
     nested = [(each, each._to_sync, each.dist_sync_fn) for each in metric.modules() if isinstance(each, Metric)]
     for each, to_sync, gather in nested:
         each._computed, each._to_sync = None, to_sync and not local
-        if gather is None and _is_simple(each) and dim_zero_cat in each._reductions.values():
-            each.dist_sync_fn = gather_list_state
+        if gather is None and _is_simple(each):
+            each.dist_sync_fn = gather_state
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from ddp_metrics.kernels import cpu
-from ddp_metrics.kernels.dispatch import accumulate
+from ddp_metrics.kernels.dispatch import accumulate, launch_scalars
 from ddp_metrics.kernels.inputs import Value, weighted
 from ddp_metrics.metrics.base import ExactMetric
 
@@ -24,7 +24,7 @@ class WeightedMetric(ExactMetric):
         if not is_compiling() and table.cells is not None and (step := cpu.healthy_scalars(value, weight)):
             self._make_room()
             cpu.fold(table.cells, *step, 0.0)
-        else:
+        elif is_compiling() or self._is_running or not launch_scalars(table, value, weight, self._skip):
             checked_value, checked_weight = weighted(value, weight)
             self._make_room()
             accumulate((table,), checked_value, checked_weight, self._skip)

@@ -11,9 +11,10 @@ from ddp_metrics.kernels.inputs import describe
 from ddp_metrics.metrics.base import ExactMetric
 from ddp_metrics.metrics.collection import MetricCollection
 from ddp_metrics.metrics.keyed_mean import KeyedMean
-from ddp_metrics.metrics.reduction import PendingResult
+from ddp_metrics.metrics.reduction import PendingResult, route_of
 from ddp_metrics.metrics.total import Total
 from ddp_metrics.reporting.report import Report, flat_values
+from ddp_metrics.sync.collectives import warm_up
 from ddp_metrics.sync.groups import global_rank
 
 # A rank that is this many reports ahead of its peers waits, rather than queue up collectives without end.
@@ -62,6 +63,12 @@ class Intervals:
     @property
     def is_idle(self) -> bool:
         return not self._in_flight
+
+    def warm_up(self) -> None:
+        """Call it on every rank, so that the first report does not block on creating a communicator."""
+        for _, metric in sorted(self.members.items()):
+            if (route := route_of(metric, "value")) is not None and route.gather is None:
+                warm_up(route.group, metric.device)
 
     def restart_clock(self) -> None:
         self._opened_when = perf_counter()

@@ -81,6 +81,7 @@ class Reporter:
     def __enter__(self) -> Self:
         if self._is_open:
             raise RuntimeError("This Reporter is already in use by another `with` block.")
+        self._intervals.warm_up()
         self._is_open = True
         if global_rank() == 0 and sys.stderr.isatty():
             self._terminal = TerminalLine(self._step, self._total)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, Final, TypeVar
 
 import torch
@@ -9,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from ddp_metrics.kernels.reference import widen
-from ddp_metrics.sync.groups import is_distributed, peers_of, resolve
+from ddp_metrics.kernels.devices import CPU, transfer, widen
+from ddp_metrics.sync.groups import group_to_reduce_over, is_distributed, peers_of, resolve
 
 T = TypeVar("T")
 
@@ -26,16 +27,23 @@ def outlive_worker(group: dist.ProcessGroup, works: Iterable[Any]) -> None:
         _latest_works.extend(works)
 
 
+def warm_up(group: dist.ProcessGroup, preferred: torch.device) -> None:
+    """Create the group's communicator now. NCCL does so in its first collective, which blocks on the other ranks."""
+    peers = peers_of(group)
+    if not peers.reduces_on_host and not peers.is_warm:
+        sum_over_ranks(torch.zeros(1, device=peers.payload_device(preferred)), group)
+        peers.is_warm = True
+
+
 def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
     """The sum in a new tensor on the backend's device, with no host sync."""
-    if not is_distributed():
-        return local.detach()
-    group = resolve(group)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and is_distributed():
         # The compiler can trace the collective, but not a look at the group's backend.
         payload = local.detach().clone()
-        dist.all_reduce(payload, group=group)
+        dist.all_reduce(payload, group=resolve(group))
         return payload
+    if (group := group_to_reduce_over(group)) is None:
+        return local.detach()
     # gloo writes the result from its own thread, where an inference tensor cannot be changed.
     with torch.inference_mode(False):
         payload = widen(local, peers_of(group).payload_device(local.device)).clone()
@@ -47,22 +55,28 @@ def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
 
 def gather_objects(local: T, group: Any = None) -> list[T]:
     """Each rank's object, in rank order."""
-    if not is_distributed():
+    if (group := group_to_reduce_over(group)) is None:
         return [local]
-    group = resolve(group)
     gathered = [local] * group.size()
-    with torch.inference_mode(False):
+    # The objects travel by way of the current device.
+    device = peers_of(group).payload_device(CPU)
+    with torch.inference_mode(False), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         dist.all_gather_object(gathered, local, group=group)
     return gathered
 
 
-def gather_list_state(local: Tensor, group: Any = None) -> list[Tensor]:
-    """torchmetrics' own gather, made safe for a rank that holds no item or one scalar.
+def gather_state(local: Tensor, group: Any = None) -> list[Tensor]:
+    """torchmetrics' own gather, from any device, and safe for a rank whose list holds no item or one scalar.
 
     There its tensor has another dtype or number of dimensions than its peers', which aborts the process.
     """
+    if (group := group_to_reduce_over(group)) is None:
+        return [local]
+    home, device = local.device, peers_of(group).payload_device(local.device)
     layouts = gather_objects((local.dtype, local.shape), group)
     if any(shape for _, shape in layouts):
         dtype, shape = max(layouts, key=lambda layout: layout[1].numel())
         local = torch.atleast_1d(local) if local.numel() else local.new_empty((0, *shape[1:]), dtype=dtype)
-    return gather_all_tensors(local, group)
+    # torchmetrics starts with a barrier, which takes the current device.
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        return [transfer(each, home) for each in gather_all_tensors(transfer(local, device), group)]

@@ -10,8 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from ddp_metrics.kernels.table import CPU
+from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.sync.own_device import own_device
 from ddp_metrics.sync.rendezvous import Rendezvous
 
 
@@ -37,6 +38,14 @@ def resolve(group: Any) -> dist.ProcessGroup:
             )
         raise TypeError(f"`process_group` must be a ProcessGroup, such as `mesh.get_group('dp')`, got {group!r}.")
     return group
+
+
+def group_to_reduce_over(group: Any) -> dist.ProcessGroup | None:
+    """None where this process is alone: with no group, or on the "fake" backend of a dry run, which sends nothing."""
+    if not is_distributed():
+        return None
+    resolved = resolve(group)
+    return None if peers_of(resolved).is_fake else resolved
 
 
 def rank_and_size(group: Any) -> tuple[int, int]:
@@ -75,6 +84,7 @@ class Peers:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.is_fake = "fake" in backends.values()
         self.ranks = dist.get_process_group_ranks(group)
         self._rank = group.rank()
         # `group.get_group_store()` is newer than the oldest torch that is supported.
@@ -83,8 +93,10 @@ class Peers:
         if backends.get("cpu", "gloo") != "gloo":
             self._accelerator = None
         self._takes_cuda = backends.get("cuda") == "gloo"
-        self._bound_device = group.bound_device_id
-        options = getattr(group._get_backend(torch.device(self._accelerator or "cpu")), "options", None)
+        self._device = group.bound_device_id
+        self.is_warm = False
+        backend = None if self.is_fake else group._get_backend(torch.device(self._accelerator or "cpu"))
+        options = getattr(backend, "options", None)
         self.timeout: float = getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
     @cached_property
@@ -99,11 +111,10 @@ class Peers:
         """Where a payload must be. The backend may not depend on the state's device: an idle rank's is the CPU."""
         if self._accelerator is None:
             return preferred if preferred.type == "cuda" and self._takes_cuda else CPU
-        if preferred.type == self._accelerator:
-            return preferred
-        return self._bound_device or torch.device(
-            self._accelerator, torch.get_device_module(self._accelerator).current_device()
-        )
+        # It stays the same, since another device would need another communicator on every rank.
+        if self._device is None:
+            self._device = preferred if preferred.type == self._accelerator else own_device(self._accelerator)
+        return self._device
 
 
 _PEERS: WeakKeyDictionary[dist.ProcessGroup, Peers] = WeakKeyDictionary()

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from functools import cache, reduce
+from functools import reduce
 from typing import Any, Final, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ddp_metrics.kernels.reference import leading_device, widen
-from ddp_metrics.kernels.table import CPU
+from ddp_metrics.kernels.devices import CPU, leading_device, widen
 from ddp_metrics.sync.collectives import outlive_worker
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import peers_of
@@ -34,11 +32,6 @@ class Parts(NamedTuple):
 
     sums: Tensor
     peaks: Tensor | None = None
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 class Payload:
@@ -65,7 +58,7 @@ class Payload:
         with torch.inference_mode(False):
             self._sums = torch.cat([widen(each, device) for each in sums])
             self._peaks = torch.cat([widen(each, device) for each in peaks]) if peaks else None
-        self._snapshot_taken = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self.device = device
 
         if group is not None:
             self._works.append(self._start_sum(group))
@@ -76,7 +69,6 @@ class Payload:
             self._sums = torch.stack(route.gather(self._sums, group=route.group)).sum(0)
             if self._peaks is not None:
                 self._peaks = torch.stack(route.gather(self._peaks, group=route.group)).amax(0)
-            self._snapshot_taken = None
 
     def _start_sum(self, group: dist.ProcessGroup) -> Any:
         # Never by the payload's device: under gloo, an idle rank's is the CPU while its peers' is a GPU.
@@ -88,31 +80,24 @@ class Payload:
         return dist.all_gather(self._addends, self._sums, group=group, async_op=True)
 
     def done(self) -> bool:
-        if self._snapshot_taken is not None and not self._snapshot_taken.query():
-            return False
         return all(work.is_completed() for work in self._works)
 
-    def beside_training(self) -> AbstractContextManager[object]:
-        """A context in which a host read waits for this payload, and not for the GPU work queued after it."""
-        if self._snapshot_taken is None:
-            return nullcontext()
-        stream = _side_stream(self._sums.device)
-        stream.wait_event(self._snapshot_taken)
-        return torch.cuda.stream(stream)
+    def verify(self) -> None:
+        """Wait, and read the fingerprint. On a GPU that is a host sync."""
+        self._wait()
+        if self._expected is not None and self._sums[-2:].tolist() != self._expected:
+            raise SyncError(
+                f"{self._title} was reduced with something else on another rank, so its value was dropped. Start the "
+                "same reductions in the same order on every rank. If the ranks build this metric in different places, "
+                "give it the same `name=` on each. A blocking compute() with `check_ranks=True` names both sides."
+            )
+        self._expected = None
 
-    def unpack(self, *, verify: bool) -> list[Parts]:
-        """The reduced parts. On a GPU this only orders the streams, unless `verify` reads the fingerprint."""
-        if self._expected is not None and (verify or self._sums.is_cpu):
-            with self.beside_training():
-                self._wait()
-                if self._sums[-2:].tolist() != self._expected:
-                    raise SyncError(
-                        f"{self._title} was reduced with something else on another rank, so its value was dropped. "
-                        "Start the same reductions in the same order on every rank. If the ranks build this metric "
-                        "in different places, give it the same `name=` on each. A blocking compute() with "
-                        "`check_ranks=True` names both sides."
-                    )
-        if not self._sums.is_cpu:
+    def unpack(self) -> list[Parts]:
+        """The reduced parts. On a GPU this only orders the streams."""
+        if self._sums.is_cpu:
+            self.verify()
+        else:
             self._wait()
         unpacked, sums_at, peaks_at = [], 0, 0
         for sums, peaks in self._parts:

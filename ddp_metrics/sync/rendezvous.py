@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from time import monotonic
 from typing import Any, Final
@@ -34,6 +35,10 @@ class Rendezvous:
         # Kept in the store, because a restarted job may inherit that along with the slots' contents.
         self._round_key = f"ddp_metrics/round/{rank}"
         self._round = store.add(self._round_key, 0)
+        # A wait holds its client's lock, which would stall every other thread that uses the store. A store that is
+        # written in Python may have no second client to give.
+        with suppress(RuntimeError):
+            self._store = store.clone()
 
     def meet(
         self, line: str, decide: Decide, timeout: float, patience: float, warn: Callable[[list[int]], None]

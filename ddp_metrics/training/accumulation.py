@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.devices import leading_device, widen
 from ddp_metrics.kernels.inputs import amount, describe, whole_number
 from ddp_metrics.sync.collectives import sum_over_ranks
 from ddp_metrics.sync.groups import rank_and_size
@@ -67,8 +68,8 @@ def _windows(
             raise ValueError("`count` must return one number for every batch, or tuples that all have one length.")
         has_terms = None not in lengths
         terms = [total_count(term) for term in zip(*counts, strict=True)] if has_terms else [total_count(counts)]
-        device = reference.leading_device(terms)
-        totals = sum_over_ranks(torch.stack([reference.widen(term, device) for term in terms]), group)
+        device = leading_device(terms)
+        totals = sum_over_ranks(torch.stack([widen(term, device) for term in terms]), group)
         scales = (reciprocal_or_zero(totals) * (rank_and_size(group)[1] * divisor)).unbind()
         while window:
             yield MicroBatch(window.popleft(), scales if has_terms else scales[0], not window)
@@ -82,5 +83,5 @@ def require_count_function(count: object) -> None:
 def total_count(counts: Sequence[object]) -> Tensor:
     """The sum of what a user's `count` returned, with no host sync. A bad number in a tensor makes it NaN."""
     amounts = [amount(each, "count(batch)") for each in counts]
-    device = reference.leading_device(amounts)
-    return torch.stack([reference.valid_amounts(reference.widen(each, device)).sum() for each in amounts]).sum()
+    device = leading_device(amounts)
+    return torch.stack([reference.valid_amounts(widen(each, device)).sum() for each in amounts]).sum()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.devices import leading_device, transfer, widen, widest_dtype
 from ddp_metrics.kernels.inputs import Operand, Value, weighted
-from ddp_metrics.kernels.table import widest_dtype
 from ddp_metrics.sync.collectives import sum_over_ranks
 from ddp_metrics.sync.groups import rank_and_size
 
@@ -37,12 +37,12 @@ def global_mean(value: Value, weight: Value | None = None, *, process_group: Any
     (2.0, [0.5, 0.5, 0.0])
     """
     operands = weighted(value, weight)
-    device = reference.leading_device(operands)
+    device = leading_device(operands)
     values, weights = torch.broadcast_tensors(*(_widen_in_graph(each, device) for each in operands))
     weights = reference.valid_amounts(weights)
     local_sum, local_count = (torch.where(weights > 0, values, 0.0) * weights).sum(), weights.sum()
 
-    total, count = sum_over_ranks(torch.stack([local_sum, local_count]), process_group).to(device).unbind()
+    total, count = widen(sum_over_ranks(torch.stack([local_sum, local_count]), process_group), device).unbind()
     share = reciprocal_or_zero(count)
     mean = torch.where(count == 0, 0.0, total / count)
     # This rank's term in the derivative of total / count, times the number of ranks that will be averaged over.
@@ -61,8 +61,8 @@ def reciprocal_or_zero(count: Tensor) -> Tensor:
 
 def _widen_in_graph(given: Operand, device: torch.device) -> Tensor:
     if isinstance(given, Tensor) and given.requires_grad:
-        return given.to(device, widest_dtype(device))
-    return reference.widen(given, device)
+        return transfer(given, device).to(widest_dtype(device))
+    return widen(given, device)
 
 
 class _WithGradientOf(torch.autograd.Function):

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from ddp_metrics import LastValue, MeanLoss, MetricCollection, Perplexity
-from ddp_metrics.kernels import dispatch
+from ddp_metrics.kernels import paths
 from tests.support.watch import Operations
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered:RuntimeWarning")
@@ -145,16 +145,34 @@ def test_a_collection_takes_one_launch_and_nothing_else(backend, monkeypatch):
     updates = [(backend.tensor(2.0), 3), (backend.tensor(torch.ones(4, 9))[:, 1:], backend.tensor(torch.ones(4, 1)))]
     launches = []
 
-    class CountedKernel:
-        def __getitem__(self, grid):
-            return lambda tables, *args, **kwargs: launches.append(len(tables))
-
-    monkeypatch.setattr("ddp_metrics.kernels.triton_accumulate.accumulate_kernel", CountedKernel())
+    for kernel in ("ADD_SCALARS", "ADD_ELEMENTS"):
+        monkeypatch.setattr(
+            f"ddp_metrics.kernels.triton_accumulate.{kernel}", lambda *arguments: launches.append(len(arguments[4]))
+        )
     with Operations() as operations:
         for update in updates:
             metrics.update(*update)
     assert launches == [3, 3]
     assert operations.names == []
+
+
+@pytest.mark.parametrize("members", [8, 9, 300])
+@pytest.mark.parametrize("size", [(), (5000,)])
+def test_many_members_each_take_the_update_once(backend, members, size):
+    metrics = MetricCollection({f"m{index:03}": (LastValue if index % 3 else MeanLoss)() for index in range(members)})
+    metrics.to(backend.device)
+    for value in (1.0, 5.0):
+        metrics.update(backend.tensor(torch.full(size, value)))
+    assert [each.item() for each in metrics.compute().values()] == [5 if index % 3 else 3 for index in range(members)]
+
+
+def test_more_members_than_a_compiled_step_passes_at_once(backend, monkeypatch):
+    if backend.uses_kernels:
+        monkeypatch.setattr("ddp_metrics.kernels.triton_accumulate.MAX_SLOTS", 4)
+    torch._dynamo.reset()
+    metrics = MetricCollection({f"m{index}": MeanLoss() for index in range(10)}).to(backend.device)
+    torch.compile(metrics.update, backend="aot_eager", fullgraph=True)(backend.tensor(2.0), 3)
+    assert [metric.totals() for metric in metrics.values()] == [(6, 3, 0)] * 10
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
@@ -218,4 +236,4 @@ def test_cuda_graph_replays_survive_reset_and_loading(size):
         value.fill_(loss)
         graph.replay()
         assert (metrics.compute()["loss"], metrics.compute()["last"]) == (mean, loss)
-    assert dispatch.KERNEL._usable
+    assert paths.describe_path(value.device) == "Triton kernels"

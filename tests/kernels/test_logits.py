@@ -18,7 +18,8 @@ def sample(*shape, dtype=torch.float32, scale=4.0):
 
 def assert_matches_float64(backend, logits, target, view=lambda logits, target: (logits, target)):
     on_device = view(backend.tensor(logits), backend.tensor(target))
-    with backend.no_sync():
+    # Plain torch checks the labels and skips ignored rows when it sees the CPU. The kernel takes no float64.
+    with backend.no_sync(reads_on_cpu=not backend.uses_kernels or logits.dtype is torch.float64):
         losses, mask = token_losses(*on_device)
     logits, target = view(logits, target)
     expected = cross_entropy(logits.double().reshape(-1, logits.shape[-1]), target.flatten(), reduction="none")
@@ -50,6 +51,8 @@ def test_a_long_flat_tail_and_far_offsets(backend):
         lambda logits, target: (logits[..., ::2], target // 2),
         lambda logits, target: (logits.mT.contiguous().mT, target),
         lambda logits, target: (logits[1, 2], target[1, 2]),
+        lambda logits, target: (logits[..., 3:], target // 2),
+        lambda logits, target: (logits.view(3, 2, 2, 2, -1).permute(3, 2, 1, 0, 4), target.view(2, 2, 2, 3)),
         lambda logits, target: (logits[:, :0], target[:, :0]),
         lambda logits, target: (logits.unflatten(1, (2, 4))[:, :, 1:], target.unflatten(1, (2, 4))[:, :, 1:]),
     ],

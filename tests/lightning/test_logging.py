@@ -8,8 +8,10 @@ import torch.distributed as dist
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from ddp_metrics import LastValue, MeanLoss, MetricCollection, Perplexity, SyncError
+from ddp_metrics.kernels import paths
+from tests.support.specimens import SPECIMENS
 from tests.support.trainers import Idle, own_batches, trainer
-from tests.support.watch import read_scalars
+from tests.support.watch import Operations, read_scalars
 
 
 class Attributes(Idle):
@@ -150,3 +152,26 @@ def test_a_compiled_module_logs_from_the_batch_end():
     fitter = trainer()
     fitter.fit(torch.compile(Compiled(), backend="aot_eager"), own_batches(list(torch.arange(4.0))))
     assert fitter.callback_metrics["loss"] == 1.5
+
+
+class CountsOperators(Idle):
+    def __init__(self, kind, on_step):
+        super().__init__()
+        self.kind, self.on_step, self.metric, self.counts = kind, on_step, SPECIMENS[kind].build(), []
+
+    def observe(self, batch):
+        SPECIMENS[self.kind].feed(self.metric, [batch])
+        with Operations() as operations:
+            self.log("metric", self.metric, on_step=self.on_step, on_epoch=True)
+        self.counts.append([name for name in operations.names if name != "empty"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "on_step", "operators"),
+    [*[(kind, False, []) for kind in ("Perplexity", "BitsPerByte", "Maximum")], ("MeanLoss", True, ["div"])],
+)
+def test_the_step_value_is_worked_out_only_if_it_is_logged(monkeypatch, kind, on_step, operators):
+    monkeypatch.setattr(paths, "has_cpu_path", False)
+    module = CountsOperators(kind, on_step)
+    trainer().fit(module, own_batches([1, 2]))
+    assert module.counts[1] == operators

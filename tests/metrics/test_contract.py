@@ -14,7 +14,7 @@ import torchmetrics
 import ddp_metrics
 from ddp_metrics import MetricCollection
 from tests.support.specimens import SPECIMENS, WatchedInputs, floats, kept
-from tests.support.watch import collectives, no_host_sync
+from tests.support.watch import collectives
 
 HISTORY = [[1, 2, 3], [4], []]
 
@@ -124,13 +124,12 @@ def test_merge_state_is_another_rank(kind):
 
 
 @every_metric
-def test_every_backend_with_no_host_sync(backend, kind, request):
+def test_every_backend_with_no_host_sync(backend, kind):
     # Group ids and labels are checked by value on the CPU. The next test sees that they are not read elsewhere.
     checks_values = kind in ("GroupedMean", "LogitsPerplexity")
-    is_cpu_path = request.node.callspec.params["backend"] == "cpu"
     metric = SPECIMENS[kind].build()
     inputs = [SPECIMENS[kind].inputs(seed, backend.device) for seed in (1, 2, 3)]
-    with no_host_sync(backend.device, reads_on_cpu=is_cpu_path or checks_values):
+    with backend.no_sync(reads_on_cpu=checks_values):
         for args, kwargs in inputs:
             metric(*args, **kwargs)
         value, pending = metric.compute(), metric.compute_async()

@@ -13,8 +13,9 @@ ROOT = Path(__file__).parents[2]
 
 def start(*arguments, cwd=ROOT, env=None, **streams):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
     environment.pop("TRITON_INTERPRET", None)
+    environment.update(env or {})
     streams = streams or {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, cwd=cwd, env=environment, text=True, start_new_session=True, **streams)

@@ -25,13 +25,13 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_a_read_is_seen_on_the_cpu(read):
-    with pytest.raises(AssertionError, match=f"would wait .* at {__name__}:"), no_host_sync("cpu", reads_on_cpu=False):
+    with pytest.raises(AssertionError, match=f"would wait .* at {__name__}:"), no_host_sync("cpu"):
         READS[read](torch.ones(2))
 
 
 def test_selecting_on_the_device_is_no_read():
     values = torch.tensor([-1.0, 2.0])
-    with no_host_sync("cpu", reads_on_cpu=False):
+    with no_host_sync("cpu"):
         selected = torch.where(values > 0, values, 0.0)[torch.tensor([1, 0])]
     assert selected.tolist() == [2, 0]
 

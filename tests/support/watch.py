@@ -73,7 +73,7 @@ def _record(reads, name):
 
 
 @contextmanager
-def no_host_sync(device, *, reads_on_cpu=True):
+def no_host_sync(device, *, reads_on_cpu=False):
     """Fails if the block waits for a CUDA `device`. On the CPU, it fails for each read that would wait on a GPU.
 
     `reads_on_cpu` is for code that sees that its tensors are on the CPU, and reads them on purpose.

@@ -64,6 +64,9 @@ class Counting:
     def __init__(self, store):
         self.store, self.requests = store, 0
 
+    def clone(self):
+        return self
+
     def __getattr__(self, name):
         self.requests += 1
         return getattr(self.store, name)

@@ -86,7 +86,7 @@ def test_fp16_with_a_loss_scaler_and_large_counts(device):
     w = torch.ones((), device=device, requires_grad=True)
     optimizer, scaler = torch.optim.SGD([w], 1.0), torch.amp.GradScaler(device, init_scale=2.0**12)
     batches = [torch.full((size,), x, dtype=torch.float16, device=device) for size, x in [(2**16, 1), (3 * 2**16, 3)]]
-    with no_host_sync(device, reads_on_cpu=False):
+    with no_host_sync(device):
         windows = list(accumulation_windows(batches, 2, lambda batch: (batch > 0).sum(), backward_divides=False))
     for batch, scale, _ in windows:
         scaler.scale((w.half() * batch).sum(dtype=torch.float32) * scale).backward()

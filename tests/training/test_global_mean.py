@@ -89,7 +89,7 @@ def test_a_subgroup(ranks):
 def test_fp16_with_a_loss_scale_and_more_tokens_than_fp16_can_count(device):
     losses = torch.full((2**17,), 8.0, dtype=torch.float16, device=device, requires_grad=True)
     mask = torch.ones_like(losses, dtype=torch.bool)
-    with no_host_sync(device, reads_on_cpu=False):
+    with no_host_sync(device):
         loss = global_mean(losses, mask)
         (loss * 2**16).backward()
     assert (loss.item(), loss.dtype) == (8, torch.float32)

@@ -1,0 +1,70 @@
+"""Moving numbers between devices without making the host wait."""
+
+from collections.abc import Iterable
+from typing import Final
+
+import torch
+from torch import Tensor
+
+CPU: Final = torch.device("cpu")
+TYPE_WITHOUT_FLOAT64 = "mps"
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == TYPE_WITHOUT_FLOAT64 else torch.float64
+
+
+def leading_device(operands: Iterable[object]) -> torch.device:
+    """The first accelerator among them, else the CPU. Work goes there, since the way back is a host sync."""
+    # A loop, because Dynamo in torch 2.8 cannot trace `next` with a default.
+    for each in operands:
+        if isinstance(each, Tensor) and not each.is_cpu:
+            return each.device
+    return CPU
+
+
+def widen(given: Tensor | float, device: torch.device) -> Tensor:
+    """An operand with no gradient, on `device` and in its widest float."""
+    if not isinstance(given, Tensor):
+        return torch.scalar_tensor(given, dtype=widest_dtype(device), device=device)
+    # In two steps: `to(device, dtype)` may convert on the side that has no float64, or double the bytes to be sent.
+    return transfer(given.detach() if given.requires_grad else given, device).to(widest_dtype(device))
+
+
+def transfer(given: Tensor, device: torch.device) -> Tensor:
+    """`given` on `device`, in its own dtype if the device has that. Only the way to the host waits."""
+    if given.device == device:
+        return given
+    if given.dtype is torch.float64:
+        given = given.to(widest_dtype(device))
+    if not given.is_cpu or device.type != "cuda" or given.requires_grad:
+        return given.to(device)
+    uploaded: Tensor = (_upload_op if torch.compiler.is_compiling() else _upload)(given, device)
+    return uploaded
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(device: torch.device) -> None:
+    """Call it before reading a CPU tensor for work on `device`."""
+    if is_capturing(device):
+        raise ValueError(
+            "A CUDA graph cannot capture a tensor on the CPU: every replay would use the value that it has now. Pass "
+            "tensors on the GPU, or Python numbers for constants, and update once before the capture."
+        )
+
+
+def _upload(given: Tensor, device: torch.device) -> Tensor:
+    refuse_capture(device)
+    # A copy from pageable memory may wait for the stream. The private buffer also lets the caller reuse a pinned one.
+    staged = torch.empty(given.shape, dtype=given.dtype, device=CPU, pin_memory=True)
+    return staged.copy_(given).to(device, non_blocking=True)
+
+
+# The tag makes `mode="reduce-overhead"` run it at each step, outside its graphs.
+_upload_op = torch.library.custom_op(
+    "ddp_metrics::upload", _upload, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+_upload_op.register_fake(lambda given, device: given.new_empty(given.shape, device=device))

@@ -1,0 +1,30 @@
+"""Which of a machine's accelerators is this rank's, for a payload whose states are on the CPU."""
+
+import os
+
+import torch
+
+from ddp_metrics.kernels.table import devices_of_tables
+from ddp_metrics.sync.errors import SyncError
+
+
+def own_device(kind: str) -> torch.device:
+    """It raises rather than guess: if two ranks take the same GPU, NCCL refuses or hangs."""
+    module = torch.get_device_module(kind)
+    count, current = module.device_count(), module.current_device()
+    # 0 is also the current device of a process that never chose one.
+    if count == 1 or current != 0:
+        return torch.device(kind, current)
+    with_metrics = [device.index for device in devices_of_tables() if device.type == kind]
+    with_memory = [index for index in range(count) if module.memory_reserved(index)]
+    for used in (with_metrics, with_memory):
+        if len(used) == 1:
+            return torch.device(kind, used[0])
+    # One rank on each machine may take device 0 on trust, since no other does.
+    if int(os.environ.get("LOCAL_RANK", torch.distributed.get_rank())) == 0 and (not with_memory or 0 in with_memory):
+        return torch.device(kind, 0)
+    raise SyncError(
+        f"This metric is on the CPU, its process group needs a {kind} device, and nothing shows which of the {count} "
+        f"belongs to rank {torch.distributed.get_rank()}. Call `torch.{kind}.set_device(local_rank)`, pass "
+        "`device_id=` to `init_process_group`, or move the metric with `.to(device)`."
+    )

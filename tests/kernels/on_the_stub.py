@@ -1,0 +1,149 @@
+"""What `test_launch.py` looks at, from Triton's real compiler and launcher on the stub driver. Prints it as JSON.
+
+It is a program because Triton cannot compile in a process that has its interpreter on.
+"""
+
+import json
+import warnings
+from itertools import product
+
+import pytest
+import torch
+import triton
+
+from benchmarks.stub_driver import StubDriver
+from ddp_metrics import MeanLoss, MetricCollection
+from ddp_metrics.kernels import paths, triton_accumulate, triton_launch, triton_logits
+from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.kernels.table import Table
+
+OUT_OF_MEMORY = 2
+TABLES = [Table(1).data for _ in range(300)]
+
+
+def launches():
+    """Functions that launch a kernel, with all that Triton can specialise on varied. No two are alike."""
+    floats, halves, flags = torch.zeros(9000), torch.zeros(9000, dtype=torch.bfloat16), torch.zeros(9000) > 0
+    operands = [(1.0, 1.0), (0.0, 2.5), (floats[0], 1.0), (2.0, floats[0]), (halves[1], floats[4])]
+    for values, start in product((floats, halves), (0, 1, 16)):
+        operands += [(values[start], flags[start])]
+        operands += [(values[start : start + size], flags[:size]) for size in (0, 1, 16, 17, 4096)]
+        grid = values[start : start + 512].view(16, 32)
+        operands += [(view, flags[: len(view), None]) for view in (grid, grid.T, grid[:, 1:], grid[::2, ::16])]
+    cases = [(TABLES[:1], *pair, False, True) for pair in operands]
+    cases += [(TABLES[:1], *operands[0], True, True), (TABLES[:9], *operands[0], False, False)]
+    for tables in (TABLES[1:2], TABLES[:3], TABLES[:4], TABLES[:9], TABLES[1:17], TABLES):
+        cases += [(tables, *operands[0], False, True)]
+    cases += [(tables, *operands[-1], False, True) for tables in (TABLES[:3], TABLES)]
+    for tables, value, weight, skip, is_eager in cases:
+        yield lambda a=(tables, value, weight, skip, CPU, is_eager): triton_accumulate.accumulate(*a)
+
+    for options in ({}, {"nonfinite": "skip"}):
+        metric = MeanLoss(**options)
+        for update in [(floats[0],), (floats[1], 3), (halves[1], 3), (floats[1], flags[1]), (floats[0], floats[1])]:
+            yield lambda metric=metric, update=update: metric.update(*update)
+
+    labels = torch.zeros(3, 17, dtype=torch.long)
+    results = torch.empty(3, 17, dtype=torch.float64), torch.empty(3, 17, dtype=torch.bool)
+    scored = []
+    for values, start, vocabulary in product((floats, halves), (0, 1), (1, 16, 17)):
+        logits = values[start : start + 51 * vocabulary].view(3, 17, vocabulary)
+        scored += [(logits, labels, -100), (logits[:, :-1], labels[:, 1:], 1), (logits[:1, :1], labels[:1, :1], 2**40)]
+    scored += [(logits[..., ::2], labels, 0), (logits, labels, None), (logits, labels.int(), 0)]
+    scored += [(halves.view(1, 1, -1), labels[:1, :1], 0)]
+    for arguments in scored:
+        yield lambda a=arguments: triton_logits.write_token_losses(*a, *results)
+
+
+def cached_and_ordinary(driver):
+    """How many launches went directly and how many differed from Triton's own, on a device and on other streams."""
+    found = {"cases": 0, "direct": 0, "different": 0, "streams": set()}
+    every = list(launches())
+    for driver.device, driver.stream, some in [(0, 0, every), (0, 77, every), (1, 5, every[:2]), (0, 9, every[:2])]:
+        with pytest.MonkeyPatch.context() as patch:
+            ordinary_runs = []
+            run = triton.JITFunction.run
+            patch.setattr(triton.JITFunction, "run", lambda *a, r=run, o=ordinary_runs, **k: o.append(1) or r(*a, **k))
+            for launch in some:
+                with driver.recording() as seen:
+                    # The first may meet what another case left in the cache, and the second finds its own entry.
+                    launch()
+                    ordinary_runs.clear()
+                    launch()
+                    found["direct"] += not ordinary_runs
+                    with driver.ordinary_launches():
+                        launch()
+                    assert ordinary_runs
+                found["cases"] += 1
+                found["different"] += seen != [seen[-1]] * 3
+                found["streams"].add(seen[0].stream)
+    return {**found, "streams": sorted(found["streams"]), "is_direct": triton_launch.IS_DIRECT}
+
+
+def machine_code(driver):
+    floats, labels = torch.zeros(2, 4, 50_257), torch.zeros(2, 4, dtype=torch.long)
+    results = torch.empty(2, 3, dtype=torch.float64), torch.empty(2, 3, dtype=torch.bool)
+    built = []
+    for driver.device in (1, 0):
+        with driver.recording() as seen:
+            triton_accumulate.accumulate(TABLES[:3], floats[0, 0, 0].half(), labels[0, 0], False, CPU, True)
+            triton_accumulate.accumulate(TABLES, floats.double(), floats > 0, True, CPU, True)
+            for logits, ignore in [(floats.bfloat16(), -100), (floats.half(), None)]:
+                triton_logits.write_token_losses(logits[:, 1:], labels[:, 1:], ignore, *results)
+        for kernel in (driver.loaded[each.function] for each in seen):
+            ptx = kernel.asm["ptx"]
+            built.append([kernel.metadata.target.arch, ptx.count("atom.global"), ptx.count("ld.global.v4")])
+    return built
+
+
+def a_profiler_sees_launches(driver):
+    if not triton_launch.IS_DIRECT:
+        return None
+    metric, seen = MeanLoss(), []
+    metric.update(1.0)
+    triton.knobs.runtime.launch_enter_hook.add(note := lambda launch: seen.append(launch.get()["name"]))
+    metric.update(1.0)
+    triton.knobs.runtime.launch_enter_hook.remove(note)
+    return seen
+
+
+def after_failures(driver):
+    """For each way to fail: the error, the warnings, and the launches of the next update."""
+    outcomes = {}
+
+    metrics = MetricCollection([MeanLoss()])
+
+    def attempt(name, value):
+        metrics.reset()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                metrics.update(value)
+                error = None
+            except RuntimeError as raised:
+                error = str(raised)
+            before = driver.launches
+            metrics.update(value)
+        messages = [str(each.message) for each in caught]
+        outcomes[name] = error, messages, driver.launches - before, metrics["MeanLoss"].update_count
+
+    def no_memory(*_):
+        patch.undo()
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", no_memory)
+        attempt("allocation", torch.ones(10_000))
+    driver.fail_next("launch", OUT_OF_MEMORY)
+    attempt("launch", torch.ones(10_000))
+    driver.fail_next("load", OUT_OF_MEMORY)
+    attempt("load", torch.ones((), dtype=torch.int16))
+    driver.fail_next("load", 222)
+    attempt("build", torch.ones((), dtype=torch.int8))
+    return {**outcomes, "path": paths.describe_path(CPU)}
+
+
+if __name__ == "__main__":
+    parts = cached_and_ordinary, machine_code, a_profiler_sees_launches, after_failures
+    stub = StubDriver()
+    print(json.dumps({part.__name__: part(stub) for part in parts}))
