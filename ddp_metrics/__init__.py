@@ -7,12 +7,14 @@
 >>> {name: round(value.item(), 2) for name, value in metrics.compute().items()}  # over all ranks
 {'loss': 2.5, 'perplexity': 12.18}
 
-The names below and those of `ddp_metrics.lightning` are the public interface. The modules behind them are not.
+The public interface is the names below, and those of `ddp_metrics.lightning` and `ddp_metrics.testing`.
 """
 
-from ddp_metrics.kernels.logits import token_losses
+from ddp_metrics.core.collection import MetricCollection
+from ddp_metrics.core.metric import ExactMetric
+from ddp_metrics.core.old_pickles import install_aliases as _install_aliases
+from ddp_metrics.core.results import Totals
 from ddp_metrics.metrics.bits_per_byte import BitsPerByte
-from ddp_metrics.metrics.collection import MetricCollection
 from ddp_metrics.metrics.extremes import Maximum, Minimum
 from ddp_metrics.metrics.grouped_mean import GroupedMean
 from ddp_metrics.metrics.keyed_mean import KeyedMean
@@ -21,13 +23,13 @@ from ddp_metrics.metrics.logits_perplexity import LogitsPerplexity
 from ddp_metrics.metrics.mean_loss import MeanLoss
 from ddp_metrics.metrics.moving_average import MovingAverage
 from ddp_metrics.metrics.perplexity import Perplexity
-from ddp_metrics.metrics.results import Totals
 from ddp_metrics.metrics.total import Total
 from ddp_metrics.metrics.windowed_mean import WindowedMean
 from ddp_metrics.reporting.report import Report
 from ddp_metrics.reporting.reporter import Reporter
 from ddp_metrics.reporting.steps import optimizer_steps
 from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.tokens.losses import token_losses
 from ddp_metrics.training.accumulation import MicroBatch, accumulation_windows
 from ddp_metrics.training.eval_sampler import EvalSampler
 from ddp_metrics.training.global_mean import global_mean
@@ -37,6 +39,7 @@ from ddp_metrics.training.rng import isolated_rng
 __all__ = [
     "BitsPerByte",
     "EvalSampler",
+    "ExactMetric",
     "GroupedMean",
     "KeyedMean",
     "LastValue",
@@ -61,3 +64,11 @@ __all__ = [
     "real_sample_mask",
     "token_losses",
 ]
+
+_install_aliases(
+    {
+        "ddp_metrics.kernels.logits": {"token_losses": token_losses},
+        "ddp_metrics.metrics.collection": {"MetricCollection": MetricCollection},
+        "ddp_metrics.metrics.results": {"Totals": Totals},
+    }
+)

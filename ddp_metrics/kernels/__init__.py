@@ -1,1 +1,1 @@
-"""Arithmetic on one rank: the input convention, the state table, and the CPU, plain-torch and Triton paths."""
+"""The arithmetic of an update, three times over: for the CPU, in Triton and in plain torch."""

@@ -14,7 +14,11 @@ _captured: Final[dict[int, Tensor]] = {}
 
 
 def address_list(tables: Sequence[Tensor], device: torch.device) -> Tensor:
-    listed = _uploaded(tuple(map(Tensor.data_ptr, tables)), device)
+    return keep_for_graphs(_uploaded(tuple(map(Tensor.data_ptr, tables)), device), device)
+
+
+def keep_for_graphs(listed: Tensor, device: torch.device) -> Tensor:
+    """Call it whenever a launch uses the list."""
     if is_capturing(device):
         _captured[id(listed)] = listed
     return listed

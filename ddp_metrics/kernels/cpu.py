@@ -1,15 +1,24 @@
 """The update on the CPU, where reading a number costs no sync and Python floats beat tensors."""
 
+from collections.abc import Sequence
 from math import inf, isfinite
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ddp_metrics.inputs import Operand
 from ddp_metrics.kernels import reference
 from ddp_metrics.kernels.devices import CPU
-from ddp_metrics.kernels.inputs import Operand
-from ddp_metrics.kernels.table import KEEP
+from ddp_metrics.kernels.reference import Mode
+from ddp_metrics.kernels.rows import AGE, FADE, KEEP, NANS, PEAK, SIGN, STEP, STEP_NANS, STEP_PEAK, TOTAL
+
+STEP_SUM, STEP_COUNT, STEP_NONFINITE = range(STEP.start, STEP.stop)
+SUM, COUNT, NONFINITE = range(TOTAL.start, TOTAL.stop)
+
+
+def takes(value: Operand, weight: Operand) -> bool:
+    """False for a tensor subclass, whose memory may not hold its value."""
+    return type(value) in (float, Tensor) and type(weight) in (float, Tensor)
 
 
 def reduce(value: Operand, weight: Operand, skip: bool) -> tuple[float, float, float]:
@@ -48,17 +57,6 @@ def reduce(value: Operand, weight: Operand, skip: bool) -> tuple[float, float, f
     return total, count, nonfinite
 
 
-def healthy_scalars(value: object, weight: object) -> tuple[float, float] | None:
-    """The sum and count of the commonest update, straight from the user's arguments. None for any other."""
-    number: Any = value.item() if type(value) is Tensor and value.is_cpu and value.numel() == 1 else value
-    count: Any = weight.item() if type(weight) is Tensor and weight.is_cpu and weight.numel() == 1 else weight
-    if count is None:
-        count = 1
-    if type(number) is float and type(count) in (int, float) and count >= 0 and isfinite(total := number * count):
-        return total, count
-    return None
-
-
 def _doubles(tensor: Tensor) -> Tensor:
     # torch converts bytes twice as fast as bools.
     return (tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor.detach()).double()
@@ -66,10 +64,33 @@ def _doubles(tensor: Tensor) -> Tensor:
 
 def fold(cells: "memoryview[float]", total: float, count: float, nonfinite: float) -> None:
     """`reference.fold` for the row at which `cells` start."""
-    cells[0], cells[1], cells[2] = total, count, nonfinite
-    if keep := cells[KEEP]:
-        cells[3] = cells[3] * keep + total
-        cells[4] = cells[4] * keep + count
-        cells[5] += nonfinite
+    cells[STEP_SUM], cells[STEP_COUNT], cells[STEP_NONFINITE] = total, count, nonfinite
+    if not (keep := cells[KEEP]):
+        cells[SUM], cells[COUNT], cells[NONFINITE] = total, count, nonfinite
+        return
+    owed = cells[FADE] * keep if cells[AGE] else keep
+    if count == 0:
+        cells[FADE] = owed
+        cells[AGE] += 1
     else:
-        cells[3], cells[4], cells[5] = total, count, nonfinite
+        cells[SUM] = cells[SUM] * owed + total
+        cells[COUNT] = cells[COUNT] * owed + count
+        cells[AGE] = 0.0
+    cells[NONFINITE] += nonfinite
+
+
+def fold_extremes(cells: "memoryview[float]", nans: float, highest: float, negated_lowest: float) -> None:
+    cells[STEP_NANS] = nans
+    cells[NANS] += nans
+    cells[STEP_PEAK] = peak = highest if cells[SIGN] > 0 else negated_lowest
+    if peak > cells[PEAK]:
+        cells[PEAK] = peak
+
+
+def accumulate(rows: Sequence["memoryview[float]"], value: Operand, weight: Operand, mode: Mode) -> None:
+    step = reduce(value, weight, mode.skip)
+    extremes = reference.extremes(value, weight, mode.skip, CPU).tolist() if mode.peaks else None
+    for cells in rows:
+        fold(cells, *step)
+        if extremes is not None:
+            fold_extremes(cells, *extremes)

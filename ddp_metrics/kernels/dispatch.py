@@ -1,121 +1,85 @@
 """Sends an update to the CPU path, the Triton kernel or plain torch."""
 
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Callable, Sequence
+from typing import Any, Final
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ddp_metrics.inputs import Operand
 from ddp_metrics.kernels import cpu, paths, reference
-from ddp_metrics.kernels.devices import CPU, leading_device, refuse_capture, transfer, widen
-from ddp_metrics.kernels.inputs import Operand
+from ddp_metrics.kernels.devices import CPU, is_capturing, refuse_capture, transfer, widen
 from ddp_metrics.kernels.paths import ACCUMULATE, BuildError
-from ddp_metrics.kernels.table import ROW, Table, cells_of
+from ddp_metrics.kernels.reference import Mode
+from ddp_metrics.kernels.rows import cells_of
 
 _KERNEL_DTYPES: Final = frozenset(
     (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool)
 ) | {torch.int16, torch.int8}
 
 
-def accumulate(tables: Sequence[Table], value: Operand, weight: Operand, skip: bool, row: int = 0) -> None:
-    """Read the checked input once, and fold it into that row of each table."""
+def accumulate(tables: Sequence[Tensor], value: Operand, weight: Operand, mode: Mode, start: int = 0) -> None:
+    """Read the checked input once, and fold it into the row at cell `start` of each table. They share a device."""
+    device = tables[0].device
     if is_compiling():
-        device: torch.device | None = follow(tables, value, weight)
-        assert device is not None
-        _accumulate_op([table.data for table in tables], _traced(value, device), _traced(weight, device), skip, row)
+        _accumulate_op(list(tables), _traced(value, device), _traced(weight, device), mode.skip, mode.peaks, start)
+    else:
+        _accumulate(tables, value, weight, mode, start, is_eager=True)
+
+
+def accumulate_each(tables: Sequence[Tensor], scalars: Sequence[tuple[Operand, Operand]], mode: Mode) -> None:
+    """Fold each pair of scalars into its own table. On a GPU, the launches grow only with the kinds of input."""
+    device = tables[0].device
+    alike: dict[object, list[int]] = {}
+    # A graph could not upload numbers, and replays its launches at no cost to the host.
+    is_batched = not is_compiling() and ACCUMULATE.on(device) is not None and not is_capturing(device)
+    for index, pair in enumerate(scalars):
+        kinds = tuple(_stackable_kind(each, device) for each in pair) if is_batched else (None,)
+        alike.setdefault(index if None in kinds else kinds, []).append(index)
+    for indices in alike.values():
+        if len(indices) > 1:
+            values, weights = (_stacked([scalars[index][side] for index in indices], device) for side in (0, 1))
+            if _launch("accumulate_each", [tables[index] for index in indices], values, weights, mode, device):
+                continue
+        for index in indices:
+            accumulate([tables[index]], *scalars[index], mode)
+
+
+def scalar_shortcut(tables: Sequence[Tensor], mode: Mode) -> Callable[[Any, Any], bool] | None:
+    """On a GPU, a function that launches the commonest update straight from the user's arguments, or returns False."""
+    device = tables[0].device
+    kernels = ACCUMULATE.on(device)
+    return None if kernels is None else kernels.scalar_shortcut(tables, mode, device)
+
+
+def _accumulate(
+    tables: Sequence[Tensor], value: Operand, weight: Operand, mode: Mode, start: int, *, is_eager: bool
+) -> None:
+    device = tables[0].device
+    if start:
+        tables = [table[start:] for table in tables]
+    if device == CPU and paths.has_cpu_path and type(tables[0]) is Tensor and cpu.takes(value, weight):
+        cpu.accumulate([cells_of(table) for table in tables], value, weight, mode)
         return
-    if tables[0].cells is not None and _on_host(value) and _on_host(weight):
-        for table in tables:
-            if table.cells is None:
-                break
-        else:
-            total, count, nonfinite = cpu.reduce(value, weight, skip)
-            for table in tables:
-                cpu.fold(table.cells[row * ROW :] if row else table.cells, total, count, nonfinite)  # type: ignore[arg-type, index]
+    if ACCUMULATE.on(device) is not None:
+        operands = _for_kernel(value, device), _for_kernel(weight, device)
+        fits = operands[0] is not None and operands[1] is not None
+        if fits and _launch("accumulate", tables, *operands, mode, device, is_eager):
             return
-
-    # The usual case on a GPU, where everything is in place already, makes no call to find that out.
-    device = tables[0].resting_on
-    data = [table.data for table in tables if table.resting_on is device]
-    if device is None or len(data) < len(tables) or not (_fits(value, device) and _fits(weight, device)):
-        device = follow(tables, value, weight)
-        _accumulate([table.data for table in tables], value, weight, skip, row, device)
-    elif row or not _launch(data, value, weight, skip, device, True):
-        _accumulate(data, value, weight, skip, row, device)
+    reference.accumulate(tables, value, weight, mode)
 
 
-def launch_scalars(table: Table, value: object, weight: object, skip: bool) -> bool:
-    """The commonest update on a GPU, straight from the user's arguments. False leaves any other undone."""
-    device, kernels = table.resting_on, ACCUMULATE.module
-    if kernels is None or device is None or not _is_scalar_on(device, value):
-        return False
-    if weight is None:
-        weight = 1.0
-    elif type(weight) is int and 0 <= weight < 2**63:
-        weight = float(weight)
-    elif not _is_scalar_on(device, weight):
-        return False
-    return bool(kernels.relaunch_scalars(table.data, value, weight, skip, device))
-
-
-def _is_scalar_on(device: torch.device, given: object) -> bool:
-    return type(given) is Tensor and not given.ndim and given.device == device and given.layout is torch.strided
-
-
-def follow(tables: Sequence[Table], *operands: Operand) -> torch.device:
-    """Bring the tables to the input's device. They never leave an accelerator for the CPU: that is a host sync."""
-    device = leading_device(operands)
-    if device == CPU:
-        device = leading_device([table.data for table in tables])
-        if device.type == "meta" and any(isinstance(each, Tensor) for each in operands):
-            device = CPU
-    for table in tables:
-        table.move(device)
-    return device
-
-
-def _on_host(operand: Operand) -> bool:
-    return type(operand) is float or (type(operand) is Tensor and operand.is_cpu)
-
-
-def _fits(operand: Operand, device: torch.device) -> bool:
-    """Whether the kernel takes the operand as it is."""
-    if type(operand) is Tensor:
-        return operand.device == device and operand.dtype in _KERNEL_DTYPES
-    return type(operand) is float
-
-
-def _launch(
-    tables: list[Tensor], value: Operand, weight: Operand, skip: bool, device: torch.device, is_eager: bool
-) -> bool:
+def _launch(function: str, *arguments: object) -> bool:
     """False means that nothing was written."""
-    if (kernels := ACCUMULATE.on(device)) is None:
+    if ACCUMULATE.module is None:
         return False
     try:
-        kernels.accumulate(tables, value, weight, skip, device, is_eager)
+        getattr(ACCUMULATE.module, function)(*arguments)
     except BuildError as error:
         ACCUMULATE.retire(error.__cause__ or error)
         return False
     return True
-
-
-def _accumulate(
-    tables: list[Tensor],
-    value: Operand,
-    weight: Operand,
-    skip: bool,
-    row: int,
-    device: torch.device,
-    eager: bool = True,
-) -> None:
-    if row:
-        tables = [table[row:] for table in tables]
-    if ACCUMULATE.on(device) is not None:
-        values, weights = _for_kernel(value, device), _for_kernel(weight, device)
-        if values is not None and weights is not None and _launch(tables, values, weights, skip, device, eager):
-            return
-    reference.accumulate(tables, value, weight, skip)
 
 
 def _for_kernel(operand: Operand, device: torch.device) -> Operand | None:
@@ -124,10 +88,29 @@ def _for_kernel(operand: Operand, device: torch.device) -> Operand | None:
         return operand
     if type(operand) not in (Tensor, torch.nn.Parameter):
         return None
-    if operand.device != device and operand.is_cpu and operand.numel() == 1:
+    if operand.dtype not in _KERNEL_DTYPES:
+        return widen(operand, device)
+    if operand.device == device:
+        return operand
+    if operand.is_cpu and operand.numel() == 1:
         refuse_capture(device)
         return float(operand.item())
-    return transfer(operand.detach(), device) if operand.dtype in _KERNEL_DTYPES else widen(operand, device)
+    return transfer(operand.detach(), device)
+
+
+def _stackable_kind(operand: Operand, device: torch.device) -> object:
+    """What scalars must share to be stacked in one operation. None for one that goes alone."""
+    if isinstance(operand, float) or (type(operand) is Tensor and operand.is_cpu and device != CPU):
+        return float
+    fits = type(operand) is Tensor and operand.device == device and operand.dtype in _KERNEL_DTYPES
+    return operand.dtype if fits else None
+
+
+def _stacked(scalars: list[Any], device: torch.device) -> Tensor:
+    if _stackable_kind(scalars[0], device) is not float:
+        return torch.stack([each.detach().reshape(()) for each in scalars])
+    numbers = [each if isinstance(each, float) else each.item() for each in scalars]
+    return transfer(torch.tensor(numbers, dtype=torch.float64, device=CPU), device)
 
 
 def _traced(operand: Operand, device: torch.device) -> Tensor:
@@ -137,10 +120,5 @@ def _traced(operand: Operand, device: torch.device) -> Tensor:
 
 # To the compiler the update is one opaque operator, so a compiled step gives the bits of an eager one.
 @torch.library.custom_op("ddp_metrics::accumulate", mutates_args=["tables"])
-def _accumulate_op(tables: list[Tensor], value: Tensor, weight: Tensor, skip: bool, row: int) -> None:
-    if tables[0].is_cpu and paths.has_cpu_path:
-        step = cpu.reduce(value, weight, skip)
-        for table in tables:
-            cpu.fold(cells_of(table[row:]), *step)
-    else:
-        _accumulate(tables, value, weight, skip, row, tables[0].device, eager=False)
+def _accumulate_op(tables: list[Tensor], value: Tensor, weight: Tensor, skip: bool, peaks: bool, start: int) -> None:
+    _accumulate(tables, value, weight, Mode(skip, peaks), start, is_eager=False)

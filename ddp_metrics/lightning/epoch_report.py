@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ddp_metrics.kernels.inputs import describe
+from ddp_metrics.inputs import describe
 from ddp_metrics.lightning.compat import (
     RESULTS_BY_STAGE,
     Callback,
@@ -52,7 +52,7 @@ class EpochReport(Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         # A callback cannot choose its turn, and this one needs both the first and the last of `on_train_epoch_end`.
-        last = _AfterAllHooks(self)
+        last = _AfterAllHooks(self._report)
         trainer.callbacks = [_BeforeAllHooks(last), *trainer.callbacks, last]
 
     def on_fit_end(self, trainer: Any, pl_module: LightningModule) -> None:
@@ -99,8 +99,8 @@ class EpochReport(Callback):
 class _AfterAllHooks(Checkpoint):
     """Saves nothing. Only a `Checkpoint` gets `on_train_epoch_end` after the module has."""
 
-    def __init__(self, owner: EpochReport) -> None:
-        self._owner = owner
+    def __init__(self, report: Callable[[Trainer, str, Mapping[str, Any]], None]) -> None:
+        self._report = report
         self.from_earlier_epochs: dict[str, Any] | None = None
         self._has_trained = False
 
@@ -115,7 +115,7 @@ class _AfterAllHooks(Checkpoint):
         old = self.from_earlier_epochs or {}
         fresh = {key: value for key, value in trainer.callback_metrics.items() if value is not old.get(key)}
         self.from_earlier_epochs = {}
-        self._owner._report(trainer, f"epoch {trainer.current_epoch}", fresh)
+        self._report(trainer, f"epoch {trainer.current_epoch}", fresh)
 
 
 class _BeforeAllHooks(Callback):

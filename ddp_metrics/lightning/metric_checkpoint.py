@@ -1,17 +1,18 @@
 """Carries the module's metrics through a checkpoint."""
 
+from functools import partial
 from typing import Any, Final
 
 from torchmetrics import Metric
 
+from ddp_metrics.core import saved
+from ddp_metrics.core.adapters import member_for
+from ddp_metrics.core.member import Member
+from ddp_metrics.core.team import Team, collection_agenda
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
 from ddp_metrics.lightning.module_metrics import metrics_of
-from ddp_metrics.lightning.step_report import StepReport
-from ddp_metrics.metrics import saved, stock
-from ddp_metrics.metrics.collection import MetricCollection
-from ddp_metrics.metrics.reduction import route_of
-from ddp_metrics.reporting.intervals import is_running
+from ddp_metrics.lightning.step_report import ids_about_to_be_reset, reported_ids
 
 # The key in a checkpoint, and the entry's class. The entry is a promise to users: see docs/saved-format.md.
 _KEY: Final = "ddp_metrics"
@@ -62,24 +63,20 @@ class MetricCheckpoint(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not earlier, since the sanity check may update or reset metrics.
-        metrics = _shared_metrics(trainer)
-        if unsavable := [path for path, metric in metrics.items() if not stock.is_savable(metric)]:
+        members = _shared_members(trainer)
+        if unsavable := [path for path, member in members.items() if member.obstacle_to_saving]:
             compat.warn_on_main(
                 f"MetricCheckpoint leaves out {unsavable}: a metric that wraps others or has its own reduction cannot "
                 "be restored at another world size."
             )
         if (entry := self._to_load) is None:
             return
-        if missing := [path for path in entry["metrics"] if path not in metrics]:
-            compat.warn_on_main(f"The checkpoint has the metrics {missing}, which the module does not.")
-        states = {path: state for path, state in entry["metrics"].items() if path in metrics}
-        members = {_member_key(path): state for path, state in states.items()}
-        _together({path: metrics[path] for path in states}).load_global_state_dict(
-            {**saved.header("MetricCollection"), "members": members}
-        )
+        # A metric that was about to be reset is not in the checkpoint, and is no cause for a warning.
+        members = {path: member for path, member in members.items() if path in entry["metrics"]}
+        saved.load(members, entry["metrics"], strict=False, warn=compat.warn_on_main)
         self._to_load = None
-        self._logged = [metrics[path] for path in entry["logged"] if path in states]
-        self._hand_reset = [metrics[path] for path in entry["unfinished"] if path in states]
+        self._logged = [members[path].metric for path in entry["logged"] if path in members]
+        self._hand_reset = [members[path].metric for path in entry["unfinished"] if path in members]
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # Resumed after an epoch's last batch, Lightning moves on without the resets that end an epoch.
@@ -105,39 +102,27 @@ class MetricCheckpoint(Callback):
         self._logged, self._hand_reset = [], []
 
     def _entry(self, trainer: Trainer) -> dict[str, Any]:
-        reports = [each for each in compat.callbacks_of(trainer) if isinstance(each, StepReport)]
-        reported = {id(metric) for each in reports for metric in each._members()}
         logged = compat.logged_ids(trainer, compat.TRAINING_RESULTS, self) | set(map(id, self._logged))
         # Checkpoints are written just before these are reset.
-        finished = compat.logged_ids(trainer, compat.VALIDATION_RESULTS, self)
-        finished |= {id(metric) for each in reports for metric in each._about_to_reset(trainer)}
+        finished = compat.logged_ids(trainer, compat.VALIDATION_RESULTS, self) | ids_about_to_be_reset(trainer)
         finished |= logged if self._has_epoch_ended else set()
 
-        metrics = {
-            path: metric
-            for path, metric in _shared_metrics(trainer).items()
-            if id(metric) not in finished and stock.is_savable(metric)
+        members = {
+            path: member
+            for path, member in _shared_members(trainer).items()
+            if id(member.metric) not in finished and not member.obstacle_to_saving
         }
-        members = _together(metrics).global_state_dict()["members"]
-        by_hand = [path for path, metric in metrics.items() if id(metric) not in logged | reported]
+        managed = logged | reported_ids(trainer)
+        by_hand = [path for path, member in members.items() if id(member.metric) not in managed]
         return {
             **saved.header(_SAVED_CLASS),
-            "metrics": {path: members[_member_key(path)] for path in metrics},
-            "logged": [path for path, metric in metrics.items() if id(metric) in logged],
-            "unfinished": [path for path in by_hand if not self._has_epoch_ended and not is_running(metrics[path])],
+            "metrics": saved.save(Team(members, partial(collection_agenda, str, _SAVED_CLASS))),
+            "logged": [path for path, member in members.items() if id(member.metric) in logged],
+            "unfinished": [path for path in by_hand if not self._has_epoch_ended and not members[path].is_running],
         }
 
 
-def _shared_metrics(trainer: Trainer) -> dict[str, Metric]:
+def _shared_members(trainer: Trainer) -> dict[str, Member]:
     """The module's metrics by attribute path, less those that each of several ranks keeps to itself."""
-    metrics = metrics_of(trainer.lightning_module).items()
-    return {path: metric for path, metric in metrics if trainer.world_size == 1 or route_of(metric, "state")}
-
-
-def _member_key(path: str) -> str:
-    """A member's key may have no dot, nor be an attribute of the collection."""
-    return "/" + path.replace("/", "//").replace(".", "/")
-
-
-def _together(metrics: dict[str, Metric]) -> MetricCollection:
-    return MetricCollection({_member_key(path): metric for path, metric in metrics.items()}, name=_SAVED_CLASS)
+    members = {path: member_for(metric) for path, metric in metrics_of(trainer.lightning_module).items()}
+    return {path: member for path, member in members.items() if trainer.world_size == 1 or member.route()}

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ddp_metrics.lightning.compat import Trainer, callbacks_of, flat_loaders, warn_on_main
+from ddp_metrics.core.exact_member import exact_member_of
+from ddp_metrics.lightning.compat import Trainer, flat_loaders, warn_on_main
 from ddp_metrics.lightning.module_metrics import metrics_of
-from ddp_metrics.lightning.step_report import StepReport
-from ddp_metrics.metrics.base import ExactMetric
+from ddp_metrics.lightning.step_report import reported_ids
 from ddp_metrics.training.padding import unmasked_repeats
 
 
@@ -33,14 +33,12 @@ class Pitfalls:
 
     def check_metrics(self, trainer: Trainer, loops: Sequence[set[tuple[int, int | None]]]) -> None:
         """`loops` holds what each loop of this stage has logged."""
-        reported = {
-            id(metric) for each in callbacks_of(trainer) if isinstance(each, StepReport) for metric in each._members()
-        }
+        reported = reported_ids(trainer)
         for path, metric in metrics_of(trainer.lightning_module).items():
-            if not isinstance(metric, ExactMetric) or path in self._metrics or id(metric) in reported:
+            if (member := exact_member_of(metric)) is None or path in self._metrics or id(metric) in reported:
                 continue
             uses = [loaders for loop in loops if (loaders := {index for each, index in loop if each == id(metric)})]
-            is_unreduced = metric._table.gave_step_value and metric.last_computed is None and metric.sync_on_compute
+            is_unreduced = member.has_shown_a_step and member.latest.value is None and metric.sync_on_compute
             if len(uses) > 1 or any(len(loaders - {None}) > 1 for loaders in uses):
                 problem = "is logged for more than one loader, so their data is mixed. Give each its own `clone()`."
             elif not uses and is_unreduced:

@@ -5,12 +5,10 @@ from math import inf
 from operator import attrgetter
 from typing import Any
 
-from torchmetrics import Metric
-
-from ddp_metrics.kernels.inputs import describe, whole_number
+from ddp_metrics.inputs import describe, whole_number
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
-from ddp_metrics.reporting.intervals import Intervals, is_running
+from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.sync.errors import SyncError
 
 
@@ -79,14 +77,6 @@ class StepReport(Callback):
             ) from None
         return Intervals(metrics, self._every, trainer.global_step)
 
-    def _members(self) -> list[Metric]:
-        return [] if self._intervals is None else list(self._intervals.members.values())
-
-    def _about_to_reset(self, trainer: Trainer) -> list[Metric]:
-        """The members that hold an interval which has ended."""
-        has_ended = self._intervals is not None and trainer.global_step >= self._intervals.due_at
-        return [metric for metric in self._members() if has_ended and not is_running(metric)]
-
     def _logged_ids(self, trainer: Trainer) -> set[int]:
         return {
             each for results in compat.RESULTS_BY_STAGE["fit"] for each in compat.logged_ids(trainer, results, self)
@@ -96,8 +86,8 @@ class StepReport(Callback):
         if self._intervals is None:
             return
         logged = self._logged_ids(trainer)
-        for name, metric in self._intervals.members.items():
-            if id(metric) in logged:
+        for name, member in self._intervals.members.items():
+            if id(member.metric) in logged:
                 raise ValueError(
                     f"The metric {name!r} of {self._attribute!r} goes to both StepReport and `self.log`, and each "
                     "would reset it under the other. Give one a `clone()` with another prefix, and update both."
@@ -111,3 +101,21 @@ class StepReport(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(dict(report.values), step=report.step)
                 logger.save()
+
+
+def _open_intervals(trainer: Trainer) -> list[Intervals]:
+    reports = [each for each in compat.callbacks_of(trainer) if isinstance(each, StepReport)]
+    return [each for report in reports if (each := vars(report)["_intervals"]) is not None]
+
+
+def reported_ids(trainer: Trainer) -> set[int]:
+    """The id of each metric that a `StepReport` of the trainer reports."""
+    members = [member for each in _open_intervals(trainer) for member in each.members.values()]
+    return {id(each.metric) for member in members for each in (member, *member.fed_members)}
+
+
+def ids_about_to_be_reset(trainer: Trainer) -> set[int]:
+    """The id of each such metric that holds an interval which has ended."""
+    ended = [each for each in _open_intervals(trainer) if trainer.global_step >= each.due_at]
+    members = [fed for each in ended for member in each.members.values() for fed in member.fed_members]
+    return {id(member.metric) for member in members if not member.is_running}

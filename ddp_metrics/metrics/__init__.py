@@ -1,1 +1,1 @@
-"""The base class, one file for each metric, and the collection."""
+"""The built-in metrics, one to a file."""

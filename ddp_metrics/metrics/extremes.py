@@ -1,56 +1,21 @@
 """The largest and the smallest value."""
 
-from typing import Any, ClassVar
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ddp_metrics.kernels import reference
-from ddp_metrics.kernels.devices import widen
-from ddp_metrics.kernels.dispatch import accumulate
-from ddp_metrics.kernels.inputs import Operand, Value, weighted
-from ddp_metrics.kernels.table import STEP, TOTAL, Table
-from ddp_metrics.metrics.base import Cell, ExactMetric, tally_cells
+from ddp_metrics.core.built_in import WeightedMetric, formula
+from ddp_metrics.core.options import Options
+from ddp_metrics.state.weighted import PeakTally
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-class _Extreme(ExactMetric):
-    # gloo's MAX hands a NaN to some ranks and not to others, so NaNs are counted apart from the peak. A minimum is
-    # kept as the peak of the negated values, so that one collective serves both.
-    _cells: ClassVar[dict[str, Cell]] = {
-        **tally_cells(slice(0, 1)),
-        "nans": Cell(slice(1, 2), 0),
-        "peak": Cell(slice(2, 3), 0, "max"),
-    }
-    _sign: ClassVar[float]
-
-    def update(self, value: Value, weight: Value | None = None) -> None:
-        """Take in the elements of `value` that have a positive weight."""
-        self._update(value, weight)
-
-    def _new_table(self) -> Table:
-        return Table(rows=3, peak_row=2)
-
-    def _check(self, value: Value, weight: Value | None = None) -> tuple[Any, ...]:
-        return weighted(value, weight)
-
-    def _add(self, value: Operand, weight: Operand) -> None:
-        accumulate((self._table,), value, weight, self._skip)
-        rows = self._table.data
-        values, weights = widen(value, rows.device), widen(weight, rows.device)
-        kept = reference.counted(values, weights, self._skip)
-        nans = (kept & values.isnan()).sum()
-        candidates = torch.where(kept & ~values.isnan(), values * self._sign, -torch.inf)
-        peak = candidates.amax() if candidates.numel() else candidates.new_full((), -torch.inf)
-        rows[1, STEP.start].copy_(nans)
-        rows[1, TOTAL.start].add_(nans)
-        rows[2, STEP.start].copy_(peak)
-        rows[2, TOTAL.start].clamp_(min=peak)
-
-    def _evaluate(self, rows: Tensor) -> Tensor:
-        return torch.where((rows[0, 1] > 0) & (rows[1, 0] == 0), rows[2, 0] * self._sign, torch.nan)
-
-
-class Maximum(_Extreme):
+class Maximum(WeightedMetric):
     """The largest value of positive weight on any rank. It takes a second collective.
 
     >>> worst = Maximum()
@@ -59,10 +24,19 @@ class Maximum(_Extreme):
     tensor(3., dtype=torch.float64)
     """
 
-    _sign = 1.0
+    nans: Tensor
+    peak: Tensor
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.add_state("_tally", PeakTally(sign=1.0))
+
+    @formula()
+    def compute(self) -> Tensor:
+        return torch.where((self.count > 0) & (self.nans == 0), self.peak, torch.nan)[0]
 
 
-class Minimum(_Extreme):
+class Minimum(WeightedMetric):
     """The smallest value of positive weight on any rank. It takes a second collective.
 
     >>> best = Minimum()
@@ -71,4 +45,13 @@ class Minimum(_Extreme):
     tensor(3., dtype=torch.float64)
     """
 
-    _sign = -1.0
+    nans: Tensor
+    peak: Tensor
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.add_state("_tally", PeakTally(sign=-1.0))
+
+    @formula()
+    def compute(self) -> Tensor:
+        return torch.where((self.count > 0) & (self.nans == 0), -self.peak, torch.nan)[0]

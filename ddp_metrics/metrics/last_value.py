@@ -1,7 +1,17 @@
 """The latest step's value."""
 
-from ddp_metrics.kernels.table import Table
-from ddp_metrics.metrics.weighted import WeightedMetric
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ddp_metrics.core.built_in import WeightedMetric, formula, the_mean
+from ddp_metrics.core.options import Options
+from ddp_metrics.state.tally import Tally
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class LastValue(WeightedMetric):
@@ -14,7 +24,10 @@ class LastValue(WeightedMetric):
     tensor(1., dtype=torch.float64)
     """
 
-    _is_plain_mean = True
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.add_state("_tally", Tally(keep=0.0))
 
-    def _new_table(self) -> Table:
-        return Table(rows=1, keep=0.0)
+    @formula(of_mean=the_mean)
+    def compute(self) -> Tensor:
+        return self.sum[0] / self.count[0]

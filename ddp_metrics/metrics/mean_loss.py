@@ -1,6 +1,17 @@
 """The weighted mean."""
 
-from ddp_metrics.metrics.weighted import WeightedMetric
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ddp_metrics.core.built_in import WeightedMetric, formula, the_mean
+from ddp_metrics.core.options import Options
+from ddp_metrics.state.tally import Tally
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class MeanLoss(WeightedMetric):
@@ -14,4 +25,11 @@ class MeanLoss(WeightedMetric):
     """
 
     higher_is_better = False
-    _is_plain_mean = True
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.add_state("_tally", Tally())
+
+    @formula(of_mean=the_mean)
+    def compute(self) -> Tensor:
+        return self.sum[0] / self.count[0]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ddp_metrics.kernels.inputs import describe
-from ddp_metrics.kernels.table import Table
-from ddp_metrics.metrics.options import Options
-from ddp_metrics.metrics.weighted import WeightedMetric
+from torch import Tensor
+
+from ddp_metrics.core.built_in import WeightedMetric, formula
+from ddp_metrics.core.options import Options
+from ddp_metrics.inputs import describe
+from ddp_metrics.state.weighted import DecayingTally
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,9 +26,6 @@ class MovingAverage(WeightedMetric):
     tensor(3., dtype=torch.float64)
     """
 
-    _is_plain_mean = True
-    _is_running = True
-
     def __init__(self, decay: float, **options: Unpack[Options]) -> None:
         if isinstance(decay, bool) or not isinstance(decay, (float, Real)):
             raise TypeError(f"`decay` must be a number, got {describe(decay)}.")
@@ -34,9 +33,8 @@ class MovingAverage(WeightedMetric):
             raise ValueError(f"`decay` must lie strictly between 0 (LastValue) and 1 (MeanLoss), got {decay}.")
         self.decay = float(decay)
         super().__init__(**options)
+        self.add_state("_tally", DecayingTally(self.decay, is_running=True))
 
-    def _new_table(self) -> Table:
-        return Table(rows=1, keep=self.decay)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"decay": self.decay}
+    @formula()
+    def compute(self) -> Tensor:
+        return self.sum[0] / self.count[0]

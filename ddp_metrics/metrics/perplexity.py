@@ -1,8 +1,18 @@
 """Perplexity from a loss."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
-from ddp_metrics.metrics.weighted import WeightedMetric
+from ddp_metrics.core.built_in import WeightedMetric, formula
+from ddp_metrics.core.options import Options
+from ddp_metrics.state.tally import Tally
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Perplexity(WeightedMetric):
@@ -17,7 +27,11 @@ class Perplexity(WeightedMetric):
     """
 
     higher_is_better = False
-    _is_plain_mean = True
 
-    def _from_mean(self, mean: Tensor) -> Tensor:
-        return mean.exp()
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.add_state("_tally", Tally())
+
+    @formula(of_mean=torch.exp)
+    def compute(self) -> Tensor:
+        return (self.sum[0] / self.count[0]).exp()

@@ -1,8 +1,17 @@
 """The weighted sum."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
-from ddp_metrics.metrics.weighted import WeightedMetric
+from ddp_metrics.core.built_in import WeightedMetric, formula
+from ddp_metrics.core.options import Options
+from ddp_metrics.state.tally import Tally
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Total(WeightedMetric):
@@ -15,7 +24,10 @@ class Total(WeightedMetric):
     tensor(896., dtype=torch.float64)
     """
 
-    _is_running = True
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.add_state("_tally", Tally(is_running=True))
 
-    def _evaluate(self, rows: Tensor) -> Tensor:
-        return rows[0, 0]
+    @formula()
+    def compute(self) -> Tensor:
+        return self.sum[0]

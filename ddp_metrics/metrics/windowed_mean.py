@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Final
 
 from torch import Tensor
 
-from ddp_metrics.kernels.inputs import whole_number
-from ddp_metrics.kernels.table import Table
-from ddp_metrics.metrics.options import Options
-from ddp_metrics.metrics.results import Keys, Purpose
-from ddp_metrics.metrics.weighted import WeightedMetric
+from ddp_metrics.core.built_in import WeightedMetric, formula, the_mean
+from ddp_metrics.core.options import Options
+from ddp_metrics.inputs import whole_number
+from ddp_metrics.state.weighted import WindowTally
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
 
 MAX_WINDOW: Final = 100_000
 
@@ -28,24 +28,11 @@ class WindowedMean(WeightedMetric):
     tensor(2., dtype=torch.float64)
     """
 
-    _is_running = True
-
     def __init__(self, window: int, **options: Unpack[Options]) -> None:
         self.window = whole_number(window, "window", least=1, most=MAX_WINDOW)
         super().__init__(**options)
+        self.add_state("_tally", WindowTally(self.window))
 
-    def _new_table(self) -> Table:
-        return Table(rows=self.window, keep=0.0)
-
-    def _shape(self) -> dict[str, Any]:
-        return {"window": self.window}
-
-    def _make_room(self) -> None:
-        # Newest first, with no cursor: rows of one age then line up across ranks, checkpoints and graph replays.
-        self._table.shift_rows()
-
-    def _rows(self, purpose: Purpose, keys: Keys) -> Tensor:
-        rows = super()._rows(purpose, keys)
-        if purpose == "state":
-            return rows
-        return rows[:1] if purpose == "step" else rows.sum(0, keepdim=True)
+    @formula(of_mean=the_mean)
+    def compute(self) -> Tensor:
+        return self.sum.sum() / self.count.sum()

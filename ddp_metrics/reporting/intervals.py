@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, Final, NamedTuple
 
+import torchmetrics
 from torchmetrics import Metric
 
-from ddp_metrics.kernels.inputs import describe
-from ddp_metrics.metrics.base import ExactMetric
-from ddp_metrics.metrics.collection import MetricCollection
-from ddp_metrics.metrics.keyed_mean import KeyedMean
-from ddp_metrics.metrics.reduction import PendingResult, route_of
+from ddp_metrics.core.adapters import member_for
+from ddp_metrics.core.collection import MetricCollection, flattened, full_name, team_of
+from ddp_metrics.core.member import Member
+from ddp_metrics.core.team import PendingValues
+from ddp_metrics.inputs import describe
 from ddp_metrics.metrics.total import Total
 from ddp_metrics.reporting.report import Report, flat_values
 from ddp_metrics.sync.collectives import warm_up
@@ -24,13 +25,8 @@ _BARE: Final = "metric"
 _TOKENS: Final = ".tokens"
 
 
-def is_running(metric: Metric) -> bool:
-    """Whether the metric spans reports and epochs, and so is not reset with them."""
-    return isinstance(metric, ExactMetric) and metric._is_running
-
-
 class _InFlight(NamedTuple):
-    pending: PendingResult
+    pending: PendingValues
     step: int
     steps: int
     seconds: float
@@ -43,8 +39,13 @@ class Intervals:
         if isinstance(metrics, MetricCollection):
             self._collection, self._bare_name = metrics, None
         elif isinstance(metrics, Metric):
-            self._bare_name = (metrics.name if isinstance(metrics, ExactMetric) else None) or type(metrics).__name__
+            self._bare_name = member_for(metrics).given_name or type(metrics).__name__
             self._collection = MetricCollection({_BARE: metrics}, name=self._bare_name)
+        elif isinstance(metrics, torchmetrics.MetricCollection):
+            raise TypeError(
+                "`metrics` is torchmetrics' own MetricCollection, which cannot reduce in the background. Use "
+                "ddp_metrics.MetricCollection, which takes the same arguments."
+            )
         else:
             raise TypeError(f"`metrics` must be a metric or a ddp_metrics.MetricCollection, got {describe(metrics)}.")
         self._every, self.opened_at, self._opened_when = every, start, perf_counter()
@@ -52,8 +53,8 @@ class Intervals:
         self._in_flight: deque[_InFlight] = deque()
 
     @property
-    def members(self) -> dict[str, Metric]:
-        members: dict[str, Any] = dict(self._collection._modules)
+    def members(self) -> dict[str, Member]:
+        members = dict(team_of(self._collection).members)
         return members if self._bare_name is None else {self._bare_name: members[_BARE]}
 
     @property
@@ -66,26 +67,24 @@ class Intervals:
 
     def warm_up(self) -> None:
         """Call it on every rank, so that the first report does not block on creating a communicator."""
-        for _, metric in sorted(self.members.items()):
-            if (route := route_of(metric, "value")) is not None and route.gather is None:
-                warm_up(route.group, metric.device)
+        for _, member in sorted(self.members.items()):
+            if (route := member.route()) is not None and route.gather is None:
+                warm_up(route.group, member.metric.device)
 
     def restart_clock(self) -> None:
         self._opened_when = perf_counter()
 
     def discard(self) -> None:
         """Reset all members but the running ones."""
-        for metric in self.members.values():
-            if not is_running(metric):
-                metric.reset()
+        for member in self.members.values():
+            member.end_interval()
 
     def close(self, step: int) -> None:
         """End the interval: start its one collective, and begin the next."""
-        collection = self._collection
-        members: dict[str, Any] = dict(collection._modules)
+        team = team_of(self._collection)
         if self._token_source is not None:
-            members[_TOKENS] = _count_of(self._token_source)
-        pending = PendingResult(collection._start(members, "value", blocking=False), self._named)
+            team = team._replace(members={**team.members, _TOKENS: _count_of(self._token_source)})
+        pending = team.values_later()
         self.discard()
         now = perf_counter()
         self._in_flight.append(_InFlight(pending, step, step - self.opened_at, now - self._opened_when))
@@ -96,7 +95,7 @@ class Intervals:
         queue = self._in_flight
         while queue and (queue[0].step <= wait_through or len(queue) > MAX_IN_FLIGHT or queue[0].pending.done()):
             pending, step, steps, seconds = queue.popleft()
-            values, tokens = pending._result_on_host()
+            values, tokens = self._named(pending.wait_on_host())
             yield Report(
                 step=step,
                 values=flat_values(values),
@@ -106,24 +105,23 @@ class Intervals:
             )
 
     def _named(self, results: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        values = self._collection._flatten(results) if self._bare_name is None else {self._bare_name: results[_BARE]}
+        values = flattened(self._collection, results) if self._bare_name is None else {self._bare_name: results[_BARE]}
         return values, results.get(_TOKENS)
 
-    def _member_that_counts(self, tokens: str) -> ExactMetric:
+    def _member_that_counts(self, tokens: str) -> Metric:
         members = self.members
-        shown = {self._collection._set_name(key): metric for key, metric in members.items()}
+        shown = {full_name(self._collection, key): member for key, member in members.items()}
         if not isinstance(tokens, str) or (member := members.get(tokens, shown.get(tokens))) is None:
             raise ValueError(f"`tokens` must name one of the metrics {list(members)}, got {describe(tokens)}.")
-        counts_interval = isinstance(member, ExactMetric) and member._table.keep == 1 and not member._is_running
-        if not isinstance(member, ExactMetric) or not counts_interval or isinstance(member, KeyedMean):
+        if not member.counts_an_interval:
             raise ValueError(
-                f"`tokens` names {tokens!r}, a {type(member).__name__}, whose count is not that of one interval. Name "
-                "a member such as a MeanLoss that is updated with token counts or masks."
+                f"`tokens` names {tokens!r}, a {type(member.metric).__name__}, whose count is not that of one "
+                "interval. Name a member such as a MeanLoss that is updated with token counts or masks."
             )
-        return member
+        return member.metric
 
 
-def _count_of(source: ExactMetric) -> Total:
+def _count_of(source: Metric) -> Member:
     """This rank's count as a metric that takes the same route, so that it travels in the same collective."""
     count = Total(
         name=_TOKENS,
@@ -133,5 +131,5 @@ def _count_of(source: ExactMetric) -> Total:
         distributed_available_fn=source.distributed_available_fn,
         check_ranks=False,
     )
-    count.update(source.count)
-    return count
+    count.update(source.metric_state["count"])  # type: ignore[arg-type]
+    return member_for(count)

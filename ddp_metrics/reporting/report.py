@@ -28,11 +28,19 @@ class Report:
 def flat_values(results: Mapping[str, object]) -> dict[str, float]:
     """One float for each name. The parts of a dict or a vector become ``name/key`` and ``name/0``."""
     flat: dict[str, float] = {}
+    owners: dict[str, str] = {}
     for name, result in results.items():
         value = result.tolist() if isinstance(result, Tensor) else result
         if isinstance(value, (Mapping, list, tuple)):
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-            flat.update(flat_values({f"{name}/{key}": part for key, part in parts}))
-        elif isinstance(value, Real):
-            flat[name] = float(value)
+            found = flat_values({f"{name}/{key}": part for key, part in parts})
+        else:
+            found = {name: float(value)} if isinstance(value, Real) else {}
+        if clashes := found.keys() & owners.keys():
+            clash = min(clashes)
+            raise ValueError(
+                f"The results {owners[clash]!r} and {name!r} would both be reported as {clash!r}. Rename one."
+            )
+        flat.update(found)
+        owners.update(dict.fromkeys(found, name))
     return flat

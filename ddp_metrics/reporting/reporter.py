@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Final
 
 from torchmetrics import Metric
 
-from ddp_metrics.kernels.inputs import describe, whole_number
-from ddp_metrics.metrics.collection import MetricCollection
+from ddp_metrics.core.collection import MetricCollection
+from ddp_metrics.inputs import describe, whole_number
 from ddp_metrics.reporting.formatting import progress_fields
 from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.reporting.output import TerminalLine, log_line

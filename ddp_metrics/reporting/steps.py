@@ -2,7 +2,7 @@
 
 from collections.abc import Sized
 
-from ddp_metrics.kernels.inputs import whole_number
+from ddp_metrics.inputs import whole_number
 
 
 def optimizer_steps(batches: Sized | int, accumulation: int = 1, epochs: int = 1) -> int:

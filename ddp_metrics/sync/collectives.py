@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from ddp_metrics.kernels.devices import CPU, transfer, widen
-from ddp_metrics.sync.groups import group_to_reduce_over, is_distributed, peers_of, resolve
+from ddp_metrics.sync.groups import group_to_reduce_over, is_distributed, ranks_of, resolve
 
 T = TypeVar("T")
 
@@ -23,16 +23,16 @@ def outlive_worker(group: dist.ProcessGroup, works: Iterable[Any]) -> None:
 
     That takes the GIL. If DDP is just then destroying the group with the GIL held, the process hangs on its way out.
     """
-    if peers_of(group).reduces_on_host:
+    if ranks_of(group).reduces_on_host:
         _latest_works.extend(works)
 
 
 def warm_up(group: dist.ProcessGroup, preferred: torch.device) -> None:
     """Create the group's communicator now. NCCL does so in its first collective, which blocks on the other ranks."""
-    peers = peers_of(group)
-    if not peers.reduces_on_host and not peers.is_warm:
-        sum_over_ranks(torch.zeros(1, device=peers.payload_device(preferred)), group)
-        peers.is_warm = True
+    ranks = ranks_of(group)
+    if not ranks.reduces_on_host and not ranks.is_warm:
+        sum_over_ranks(torch.zeros(1, device=ranks.payload_device(preferred)), group)
+        ranks.is_warm = True
 
 
 def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
@@ -46,7 +46,7 @@ def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
         return local.detach()
     # gloo writes the result from its own thread, where an inference tensor cannot be changed.
     with torch.inference_mode(False):
-        payload = widen(local, peers_of(group).payload_device(local.device)).clone()
+        payload = widen(local, ranks_of(group).payload_device(local.device)).clone()
     work = dist.all_reduce(payload, group=group, async_op=True)
     outlive_worker(group, [work])
     work.wait()
@@ -59,7 +59,7 @@ def gather_objects(local: T, group: Any = None) -> list[T]:
         return [local]
     gathered = [local] * group.size()
     # The objects travel by way of the current device.
-    device = peers_of(group).payload_device(CPU)
+    device = ranks_of(group).payload_device(CPU)
     with torch.inference_mode(False), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         dist.all_gather_object(gathered, local, group=group)
     return gathered
@@ -72,7 +72,7 @@ def gather_state(local: Tensor, group: Any = None) -> list[Tensor]:
     """
     if (group := group_to_reduce_over(group)) is None:
         return [local]
-    home, device = local.device, peers_of(group).payload_device(local.device)
+    home, device = local.device, ranks_of(group).payload_device(local.device)
     layouts = gather_objects((local.dtype, local.shape), group)
     if any(shape for _, shape in layouts):
         dtype, shape = max(layouts, key=lambda layout: layout[1].numel())

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.sync.mailbox import Mailbox
 from ddp_metrics.sync.own_device import own_device
 from ddp_metrics.sync.rendezvous import Rendezvous
 
@@ -45,7 +46,7 @@ def group_to_reduce_over(group: Any) -> dist.ProcessGroup | None:
     if not is_distributed():
         return None
     resolved = resolve(group)
-    return None if peers_of(resolved).is_fake else resolved
+    return None if ranks_of(resolved).is_fake else resolved
 
 
 def rank_and_size(group: Any) -> tuple[int, int]:
@@ -70,7 +71,8 @@ class GroupReference:
         return cls(group.group_name, tuple(dist.get_process_group_ranks(group)))
 
     def find(self) -> dist.ProcessGroup:
-        for group, name in dist.distributed_c10d._world.pg_names.items():
+        # torch has no public list of the groups.
+        for group, name in dist.distributed_c10d._world.pg_names.items():  # noqa: SLF001
             if name == self.name and tuple(dist.get_process_group_ranks(group)) == self.ranks:
                 return group
         raise SyncError(
@@ -79,29 +81,34 @@ class GroupReference:
         )
 
 
-class Peers:
+class GroupRanks:
     """Facts about one group, worked out once. It holds no reference to the group, so that can be destroyed."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self.is_fake = "fake" in backends.values()
-        self.ranks = dist.get_process_group_ranks(group)
+        self.global_ranks = dist.get_process_group_ranks(group)
         self._rank = group.rank()
         # `group.get_group_store()` is newer than the oldest torch that is supported.
-        self._store = dist.distributed_c10d._get_process_group_store(group)
+        self._store = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001
         self._accelerator = next((kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"), None)
         if backends.get("cpu", "gloo") != "gloo":
             self._accelerator = None
         self._takes_cuda = backends.get("cuda") == "gloo"
         self._device = group.bound_device_id
         self.is_warm = False
-        backend = None if self.is_fake else group._get_backend(torch.device(self._accelerator or "cpu"))
+        # Only the backend's options tell the group's timeout.
+        backend = None if self.is_fake else group._get_backend(torch.device(self._accelerator or "cpu"))  # noqa: SLF001
         options = getattr(backend, "options", None)
         self.timeout: float = getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
     @cached_property
     def rendezvous(self) -> Rendezvous:
-        return Rendezvous(self._store, self._rank, len(self.ranks))
+        return Rendezvous(self._store, self._rank, len(self.global_ranks))
+
+    @cached_property
+    def mailbox(self) -> Mailbox:
+        return Mailbox(self._store, self._rank, len(self.global_ranks))
 
     @property
     def reduces_on_host(self) -> bool:
@@ -117,10 +124,10 @@ class Peers:
         return self._device
 
 
-_PEERS: WeakKeyDictionary[dist.ProcessGroup, Peers] = WeakKeyDictionary()
+_KNOWN: WeakKeyDictionary[dist.ProcessGroup, GroupRanks] = WeakKeyDictionary()
 
 
-def peers_of(group: dist.ProcessGroup) -> Peers:
-    if (peers := _PEERS.get(group)) is None:
-        peers = _PEERS[group] = Peers(group)
-    return peers
+def ranks_of(group: dist.ProcessGroup) -> GroupRanks:
+    if (ranks := _KNOWN.get(group)) is None:
+        ranks = _KNOWN[group] = GroupRanks(group)
+    return ranks

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from ddp_metrics.kernels.table import devices_of_tables
+from ddp_metrics.state.base import DEVICES_OF_STATES
 from ddp_metrics.sync.errors import SyncError
 
 
@@ -15,7 +15,7 @@ def own_device(kind: str) -> torch.device:
     # 0 is also the current device of a process that never chose one.
     if count == 1 or current != 0:
         return torch.device(kind, current)
-    with_metrics = [device.index for device in devices_of_tables() if device.type == kind]
+    with_metrics = [device.index for device in DEVICES_OF_STATES if device.type == kind]
     with_memory = [index for index in range(count) if module.memory_reserved(index)]
     for used in (with_metrics, with_memory):
         if len(used) == 1:

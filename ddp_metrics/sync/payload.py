@@ -1,4 +1,4 @@
-"""Packs many states into one tensor, and reduces it."""
+"""Joins what many parts have packed, and reduces it over the ranks."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import Any, Final, NamedTuple
 
 import torch
 import torch.distributed as dist
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from ddp_metrics.kernels.devices import CPU, leading_device, widen
-from ddp_metrics.sync.collectives import outlive_worker
+from ddp_metrics.kernels.devices import CPU, leading_device, transfer, widen
+from ddp_metrics.state.parts import Packed
+from ddp_metrics.sync.collectives import gather_objects, outlive_worker
 from ddp_metrics.sync.errors import SyncError
-from ddp_metrics.sync.groups import peers_of
-from ddp_metrics.sync.rank_check import Subject
+from ddp_metrics.sync.groups import ranks_of
+from ddp_metrics.sync.rank_check import Agenda
 
 MAX_GATHERED_BYTES: Final = 64 << 10
 
@@ -27,56 +29,51 @@ class Route(NamedTuple):
     gather: Callable[..., list[Tensor]] | None = None
 
 
-class Parts(NamedTuple):
-    """One member's flat tensors: one to add up over the ranks, and perhaps one to take the maximum of."""
-
-    sums: Tensor
-    peaks: Tensor | None = None
-
-
 class Payload:
-    """A snapshot of some states, on its way to being reduced. With no route it stays this rank's own."""
+    """The parts of one reduction on their way through a process group. Creating it starts the collectives."""
 
-    def __init__(self, parts: Sequence[Parts], subject: Subject, route: Route | None, timeout: float | None) -> None:
-        self._parts = [(len(part.sums), None if part.peaks is None else len(part.peaks)) for part in parts]
-        self._title, self._timeout = subject.title, timeout
-        self._works: list[Any] = []
-        self._addends: list[Tensor] = []
-        self._expected: list[float] | None = None
-        sums = [part.sums for part in parts]
-        peaks = [part.peaks for part in parts if part.peaks is not None]
-        device = leading_device(sums)
-        group = route.group if route is not None and route.gather is None else None
-        if group is not None:
-            device = peers_of(group).payload_device(device)
-            # Two 32-bit words, whose sums over a million ranks are still exact.
-            digest = subject.digest()
-            fingerprint = [float(int.from_bytes(word, "big")) for word in (digest[:4], digest[4:])]
-            self._expected = [word * group.size() for word in fingerprint]
-            sums.append(torch.tensor(fingerprint, dtype=torch.float64, device=CPU))
+    def __init__(
+        self, parts: Sequence[Packed], agenda: Agenda, group: dist.ProcessGroup, timeout: float | None
+    ) -> None:
+        self._parts, self._title, self._timeout, self._ranks = parts, agenda.title, timeout, ranks_of(group)
+        sums, peaks, each = _tensors_of(parts)
+        self.device = device = self._ranks.payload_device(leading_device([*sums, *peaks, *each]))
+        self._mail_round: int | None = None
+        if any(part.outgrown is not None for part in parts):
+            letter = {index: part.outgrown[0].cpu() for index, part in enumerate(parts) if part.outgrown}
+            self._mail_round, pages = self._ranks.mailbox.post(letter)
+            each.append(torch.full((1,), pages, device=device))
+        self._each_width = sum(map(len, each))
+        if each:
+            # Adding up leaves each rank's numbers apart, since all others have zeros there.
+            before, after = group.rank() * self._each_width, (group.size() - 1 - group.rank()) * self._each_width
+            sums.append(torch.nn.functional.pad(torch.cat([widen(one, device) for one in each]), (before, after)))
+        # Two 32-bit words, whose sums over a million ranks are still exact.
+        digest = agenda.digest()
+        fingerprint = [float(int.from_bytes(word, "big")) for word in (digest[:4], digest[4:])]
+        self._expected: list[float] | None = [word * group.size() for word in fingerprint]
+        sums.append(torch.tensor(fingerprint, dtype=torch.float64, device=CPU))
+
         # gloo writes the result from its own thread, where an inference tensor cannot be changed.
         with torch.inference_mode(False):
-            self._sums = torch.cat([widen(each, device) for each in sums])
-            self._peaks = torch.cat([widen(each, device) for each in peaks]) if peaks else None
-        self.device = device
-
-        if group is not None:
-            self._works.append(self._start_sum(group))
-            if self._peaks is not None:
-                self._works.append(dist.all_reduce(self._peaks, dist.ReduceOp.MAX, group=group, async_op=True))
-            outlive_worker(group, self._works)
-        elif route is not None and route.gather is not None:
-            self._sums = torch.stack(route.gather(self._sums, group=route.group)).sum(0)
-            if self._peaks is not None:
-                self._peaks = torch.stack(route.gather(self._peaks, group=route.group)).amax(0)
+            self._sums = torch.cat([widen(one, device) for one in sums])
+            self._peaks = torch.cat([transfer(one, device) for one in peaks]) if peaks else None
+            self._addends: list[Tensor] = []
+            self._works = [self._start_sum(group)]
+        if self._peaks is not None:
+            self._works.append(dist.all_reduce(self._peaks, dist.ReduceOp.MAX, group=group, async_op=True))
+        outlive_worker(group, self._works)
+        lists = [part.gathered for part in parts if part.gathered is not None]
+        # Copies, because a pickled view brings all that it looks into, and a GPU's tensor lands on the same GPU.
+        on_host = apply_to_collection(lists, Tensor, lambda one: one.detach().to(CPU, copy=True))
+        self._gathered = [list(ranks) for ranks in zip(*gather_objects(on_host, group), strict=True)] if lists else []
 
     def _start_sum(self, group: dist.ProcessGroup) -> Any:
         # Never by the payload's device: under gloo, an idle rank's is the CPU while its peers' is a GPU.
-        if not peers_of(group).reduces_on_host or self._sums.nbytes * group.size() > MAX_GATHERED_BYTES:
+        if not self._ranks.reduces_on_host or self._sums.nbytes * group.size() > MAX_GATHERED_BYTES:
             return dist.all_reduce(self._sums, group=group, async_op=True)
         # gloo's all-reduce goes round its ring twice and its all-gather once, which halves a small payload's time.
-        with torch.inference_mode(False):
-            self._addends = [torch.empty_like(self._sums) for _ in range(group.size())]
+        self._addends = [torch.empty_like(self._sums) for _ in range(group.size())]
         return dist.all_gather(self._addends, self._sums, group=group, async_op=True)
 
     def done(self) -> bool:
@@ -84,8 +81,10 @@ class Payload:
 
     def verify(self) -> None:
         """Wait, and read the fingerprint. On a GPU that is a host sync."""
+        if self._expected is None:
+            return
         self._wait()
-        if self._expected is not None and self._sums[-2:].tolist() != self._expected:
+        if self._sums[-2:].tolist() != self._expected:
             raise SyncError(
                 f"{self._title} was reduced with something else on another rank, so its value was dropped. Start the "
                 "same reductions in the same order on every rank. If the ranks build this metric in different places, "
@@ -93,18 +92,17 @@ class Payload:
             )
         self._expected = None
 
-    def unpack(self) -> list[Parts]:
-        """The reduced parts. On a GPU this only orders the streams."""
-        if self._sums.is_cpu:
+    def unpack(self) -> list[Packed]:
+        """What each part gets back; call it once. On a GPU it only orders the streams, unless states may grow."""
+        if self._sums.is_cpu or self._mail_round is not None:
             self.verify()
         else:
             self._wait()
-        unpacked, sums_at, peaks_at = [], 0, 0
-        for sums, peaks in self._parts:
-            highest = None if peaks is None or self._peaks is None else self._peaks[peaks_at : peaks_at + peaks]
-            unpacked.append(Parts(self._sums[sums_at : sums_at + sums], highest))
-            sums_at, peaks_at = sums_at + sums, peaks_at + (peaks or 0)
-        return unpacked
+        size, letters = len(self._ranks.global_ranks), []
+        each = self._sums[-2 - size * self._each_width : -2].view(size, self._each_width)
+        if self._mail_round is not None:
+            letters = self._ranks.mailbox.collect(self._mail_round, [int(pages) for pages in each[:, -1].tolist()])
+        return _cut(self._parts, self._sums, self._peaks, each, self._gathered, letters)
 
     def _wait(self) -> None:
         # A wait with a timeout would block the host under NCCL, and abort the communicator when it expires.
@@ -120,3 +118,54 @@ class Payload:
         if self._addends:
             # One after another, so that every rank gets the same bits on any processor.
             self._sums = reduce(torch.add, self._addends)
+
+
+def reduce_with_function(parts: Sequence[Packed], gather: Callable[..., list[Tensor]], group: Any) -> list[Packed]:
+    """What each part gets back through a `dist_sync_fn`, which takes one tensor and returns that of each rank."""
+    sums, peaks, each = _tensors_of(parts)
+    device, width = leading_device([*sums, *peaks, *each]), sum(map(len, sums))
+    ranks, highest = torch.zeros(1, 0, device=device), None
+    if sums or each:
+        ranks = torch.stack(gather(torch.cat([widen(one, device) for one in (*sums, *each)]), group=group))
+    if peaks:
+        highest = torch.stack(gather(torch.cat([transfer(one, device) for one in peaks]), group=group)).amax(0)
+    gathered = []
+    for items in (part.gathered for part in parts if part.gathered is not None):
+        # As in torchmetrics, a rank with no item sends an empty one.
+        rounds = [gather(item, group=group) for item in items or [torch.empty(0, device=device)]]
+        gathered.append([[item for item in rank if item.numel()] for rank in zip(*rounds, strict=True)])
+    return _cut(parts, ranks[:, :width].sum(0), highest, ranks[:, width:], gathered, [])
+
+
+def _tensors_of(parts: Sequence[Packed]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    return (
+        [part.sums for part in parts if part.sums is not None],
+        [part.peaks for part in parts if part.peaks is not None],
+        [part.each for part in parts if part.each is not None],
+    )
+
+
+def _cut(
+    parts: Sequence[Packed],
+    sums: Tensor,
+    peaks: Tensor | None,
+    each: Tensor,
+    gathered: list[list[Any]],
+    letters: list[dict[int, Tensor]],
+) -> list[Packed]:
+    """Hand each part the piece that stands where its own did."""
+    pieces = []
+    for whole, sent in zip((sums, peaks, each), _tensors_of(parts), strict=True):
+        sizes = [one.shape[0] for one in sent]
+        pieces.append(iter(whole[..., : sum(sizes)].split(sizes, -1) if whole is not None and sizes else ()))
+    lists = iter(gathered)
+    return [
+        Packed(
+            None if part.sums is None else next(pieces[0]),
+            None if part.peaks is None else next(pieces[1]),
+            None if part.each is None else next(pieces[2]),
+            None if part.gathered is None else next(lists),
+            [letter[index] for letter in letters if index in letter],
+        )
+        for index, part in enumerate(parts)
+    ]

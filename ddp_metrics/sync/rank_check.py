@@ -10,7 +10,7 @@ from itertools import zip_longest
 from typing import Final, NamedTuple
 
 from ddp_metrics.sync.errors import SyncError
-from ddp_metrics.sync.groups import Peers
+from ddp_metrics.sync.groups import GroupRanks
 from ddp_metrics.sync.rendezvous import Absent, Decide
 
 WARN_AFTER_SECONDS = 30.0
@@ -24,11 +24,11 @@ _LIKELY_CAUSE: Final = (
 
 _log = logging.getLogger("ddp_metrics")
 
-OpenKeys = dict[str, list[str]]
-"""For each member whose keys come with the data, those keys."""
+Notes = dict[str, list[str]]
+"""What the ranks tell each other about some states, such as their keys or the shapes that they have grown to."""
 
 
-class Subject(NamedTuple):
+class Agenda(NamedTuple):
     """What a rank is about to reduce: a title for messages, then a line for each member. All must match."""
 
     title: str
@@ -42,40 +42,40 @@ def _digest(text: str) -> bytes:
     return blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
 
 
-def agree(peers: Peers, subject: Subject, keys: OpenKeys, timeout: float | None) -> OpenKeys:
-    """Raise `SyncError` unless all ranks arrive with this subject. Returns the union of their keys, sorted."""
-    if len(peers.ranks) == 1:
-        return keys
-    summary = subject.digest().hex() + (_digest(json.dumps(keys, sort_keys=True)).hex() if keys else "")
-    if _meet(peers, subject, summary, _all_same, timeout) == _SAME:
-        return keys
+def agree(ranks: GroupRanks, agenda: Agenda, notes: Notes, timeout: float | None) -> Notes:
+    """Raise `SyncError` unless all ranks arrive with this agenda. Returns the union of their notes, sorted."""
+    if len(ranks.global_ranks) == 1:
+        return notes
+    summary = agenda.digest().hex() + (_digest(json.dumps(notes, sort_keys=True)).hex() if notes else "")
+    if _meet(ranks, agenda, summary, _all_same, timeout) == _SAME:
+        return notes
     # The details travel only when the digests differ.
-    details = json.dumps([subject.title, subject.members, keys])
-    verdict = json.loads(_meet(peers, subject, details, lambda lines: json.dumps(_compare(lines, peers)), timeout))
+    details = json.dumps([agenda.title, agenda.members, notes])
+    verdict = json.loads(_meet(ranks, agenda, details, lambda lines: json.dumps(_compare(lines, ranks)), timeout))
     if isinstance(verdict, str):
         raise SyncError(verdict)
     return dict(verdict)
 
 
-def _meet(peers: Peers, subject: Subject, line: str, decide: Decide, timeout: float | None) -> str:
-    seconds = peers.timeout if timeout is None else timeout
+def _meet(ranks: GroupRanks, agenda: Agenda, line: str, decide: Decide, timeout: float | None) -> str:
+    seconds = ranks.timeout if timeout is None else timeout
 
     def waiting(absent: list[int], waited: float) -> str:
-        names = _name_ranks([peers.ranks[rank] for rank in absent])
-        return f"{subject.title} has waited {waited:g} s for {names}. {_LIKELY_CAUSE}"
+        names = _name_ranks([ranks.global_ranks[rank] for rank in absent])
+        return f"{agenda.title} has waited {waited:g} s for {names}. {_LIKELY_CAUSE}"
 
     def warn(absent: list[int]) -> None:
         _log.warning("%s Still waiting, for up to %g s in all.", waiting(absent, WARN_AFTER_SECONDS), seconds)
 
     try:
-        return peers.rendezvous.meet(line, decide, seconds, WARN_AFTER_SECONDS, warn)
+        return ranks.rendezvous.meet(line, decide, seconds, WARN_AFTER_SECONDS, warn)
     except Absent as absent:
         raise SyncError(
             f"{waiting(absent.ranks, seconds)} The metric and the process group are still usable."
         ) from None
     except RuntimeError as error:
         raise SyncError(
-            f"{subject.title} lost the process group's store. The process that hosts it, usually rank 0 or its "
+            f"{agenda.title} lost the process group's store. The process that hosts it, usually rank 0 or its "
             f"launcher, has probably died: see its log, and restart the job. Cause: {error}"
         ) from error
 
@@ -84,17 +84,17 @@ def _all_same(lines: dict[int, str]) -> str:
     return _SAME if len(set(lines.values())) == 1 else "different"
 
 
-def _compare(lines: dict[int, str], peers: Peers) -> str | OpenKeys:
-    """A message that names two sides that differ, or else the union of the keys."""
+def _compare(lines: dict[int, str], ranks: GroupRanks) -> str | Notes:
+    """A message that names two sides that differ, or else the union of the notes."""
     sides: dict[tuple[str, ...], list[int]] = {}
     union: dict[str, set[str]] = {}
     for rank, line in sorted(lines.items()):
-        title, members, keys = json.loads(line)
-        sides.setdefault((title, *members), []).append(peers.ranks[rank])
-        for member, names in keys.items():
-            union.setdefault(member, set()).update(names)
+        title, members, notes = json.loads(line)
+        sides.setdefault((title, *members), []).append(ranks.global_ranks[rank])
+        for state, texts in notes.items():
+            union.setdefault(state, set()).update(texts)
     if len(sides) == 1:
-        return {member: sorted(names) for member, names in union.items()}
+        return {state: sorted(texts) for state, texts in union.items()}
 
     (first, first_ranks), (second, second_ranks), *others = sides.items()
     pairs = zip_longest(first[1:], second[1:], fillvalue="no further member") if first[1:] and second[1:] else ()

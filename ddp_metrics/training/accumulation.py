@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ddp_metrics.inputs import amount, describe, whole_number
 from ddp_metrics.kernels import reference
 from ddp_metrics.kernels.devices import leading_device, widen
-from ddp_metrics.kernels.inputs import amount, describe, whole_number
 from ddp_metrics.sync.collectives import sum_over_ranks
 from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.training.global_mean import reciprocal_or_zero

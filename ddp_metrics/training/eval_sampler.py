@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sized
 
 from torch.utils.data import DistributedSampler
 
-from ddp_metrics.kernels.inputs import describe, whole_number
+from ddp_metrics.inputs import describe, whole_number
 from ddp_metrics.sync.groups import rank_and_size
 
 

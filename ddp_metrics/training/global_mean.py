@@ -5,9 +5,9 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from ddp_metrics.inputs import Operand, Value, weighted
 from ddp_metrics.kernels import reference
 from ddp_metrics.kernels.devices import leading_device, transfer, widen, widest_dtype
-from ddp_metrics.kernels.inputs import Operand, Value, weighted
 from ddp_metrics.sync.collectives import sum_over_ranks
 from ddp_metrics.sync.groups import rank_and_size
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from ddp_metrics.inputs import describe, whole_number
 from ddp_metrics.kernels.devices import CPU
-from ddp_metrics.kernels.inputs import describe, whole_number
 from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.training.eval_sampler import EvalSampler
 

@@ -5,6 +5,7 @@ It is a program because Triton cannot compile in a process that has its interpre
 
 import json
 import warnings
+from functools import partial
 from itertools import product
 
 import pytest
@@ -12,13 +13,14 @@ import torch
 import triton
 
 from benchmarks.stub_driver import StubDriver
-from ddp_metrics import MeanLoss, MetricCollection
+from ddp_metrics import Maximum, MeanLoss, MetricCollection
 from ddp_metrics.kernels import paths, triton_accumulate, triton_launch, triton_logits
 from ddp_metrics.kernels.devices import CPU
-from ddp_metrics.kernels.table import Table
+from ddp_metrics.kernels.reference import Mode
+from ddp_metrics.state.tally import Tally
 
 OUT_OF_MEMORY = 2
-TABLES = [Table(1).data for _ in range(300)]
+TABLES = [Tally().data for _ in range(300)]
 
 
 def launches():
@@ -36,12 +38,14 @@ def launches():
         cases += [(tables, *operands[0], False, True)]
     cases += [(tables, *operands[-1], False, True) for tables in (TABLES[:3], TABLES)]
     for tables, value, weight, skip, is_eager in cases:
-        yield lambda a=(tables, value, weight, skip, CPU, is_eager): triton_accumulate.accumulate(*a)
+        yield partial(triton_accumulate.accumulate, tables, value, weight, Mode(skip), CPU, is_eager)
 
-    for options in ({}, {"nonfinite": "skip"}):
-        metric = MeanLoss(**options)
+    for tables in (TABLES[:3], TABLES):
+        yield partial(triton_accumulate.accumulate_each, tables, floats[1:], flags, Mode(False), CPU)
+    collections = [MetricCollection({f"m{index}": MeanLoss() for index in range(size)}) for size in (3, 300)]
+    for metric in (MeanLoss(), MeanLoss(nonfinite="skip"), Maximum(), *collections):
         for update in [(floats[0],), (floats[1], 3), (halves[1], 3), (floats[1], flags[1]), (floats[0], floats[1])]:
-            yield lambda metric=metric, update=update: metric.update(*update)
+            yield partial(metric.update, *update)
 
     labels = torch.zeros(3, 17, dtype=torch.long)
     results = torch.empty(3, 17, dtype=torch.float64), torch.empty(3, 17, dtype=torch.bool)
@@ -52,7 +56,7 @@ def launches():
     scored += [(logits[..., ::2], labels, 0), (logits, labels, None), (logits, labels.int(), 0)]
     scored += [(halves.view(1, 1, -1), labels[:1, :1], 0)]
     for arguments in scored:
-        yield lambda a=arguments: triton_logits.write_token_losses(*a, *results)
+        yield partial(triton_logits.write_token_losses, *arguments, *results)
 
 
 def cached_and_ordinary(driver):
@@ -86,8 +90,8 @@ def machine_code(driver):
     built = []
     for driver.device in (1, 0):
         with driver.recording() as seen:
-            triton_accumulate.accumulate(TABLES[:3], floats[0, 0, 0].half(), labels[0, 0], False, CPU, True)
-            triton_accumulate.accumulate(TABLES, floats.double(), floats > 0, True, CPU, True)
+            triton_accumulate.accumulate(TABLES[:3], floats[0, 0, 0].half(), labels[0, 0], Mode(False), CPU, True)
+            triton_accumulate.accumulate(TABLES, floats.double(), floats > 0, Mode(True, peaks=True), CPU, True)
             for logits, ignore in [(floats.bfloat16(), -100), (floats.half(), None)]:
                 triton_logits.write_token_losses(logits[:, 1:], labels[:, 1:], ignore, *results)
         for kernel in (driver.loaded[each.function] for each in seen):

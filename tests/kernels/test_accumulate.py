@@ -145,10 +145,11 @@ def test_a_collection_takes_one_launch_and_nothing_else(backend, monkeypatch):
     updates = [(backend.tensor(2.0), 3), (backend.tensor(torch.ones(4, 9))[:, 1:], backend.tensor(torch.ones(4, 1)))]
     launches = []
 
-    for kernel in ("ADD_SCALARS", "ADD_ELEMENTS"):
-        monkeypatch.setattr(
-            f"ddp_metrics.kernels.triton_accumulate.{kernel}", lambda *arguments: launches.append(len(arguments[4]))
-        )
+    def count(launcher, device, variant, programs, warps, tables, *_):
+        launches.append(len(tables))
+
+    monkeypatch.setattr("ddp_metrics.kernels.triton_launch.Launcher.__call__", count)
+    monkeypatch.setattr("ddp_metrics.kernels.triton_launch.Launcher.relaunch", lambda *_: False)
     with Operations() as operations:
         for update in updates:
             metrics.update(*update)
@@ -208,8 +209,10 @@ def test_compiled_step_with_python_numbers_and_changing_shapes(backend):
 def test_the_state_follows_the_input_with_no_host_read():
     metrics = three()
     metrics(torch.ones(2, 3, device="meta"), torch.ones(2, 1, device="meta"))
-    metrics.update(1.0, 2)
     assert all(value.is_meta for value in metrics.compute().values())
+    # A dry run leaves nothing behind, and swallows nothing that comes after it.
+    metrics.update(1.0, 2)
+    assert metrics["loss"].totals() == (2, 2, 0)
 
 
 def test_other_tensor_dtypes_and_subclasses(backend):

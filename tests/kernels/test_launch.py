@@ -21,7 +21,7 @@ def stub(tmp_path_factory):
 
 def test_the_cached_launch_tells_the_driver_what_the_ordinary_one_does(stub):
     found = stub["cached_and_ordinary"]
-    assert (found["cases"], found["different"], found["streams"]) == (254, 0, [0, 5, 9, 77])
+    assert (found["cases"], found["different"], found["streams"]) == (288, 0, [0, 5, 9, 77])
     assert found["direct"] == found["cases"] * found["is_direct"]
 
 
@@ -55,6 +55,9 @@ def failed_builds(monkeypatch):
     attempts = []
 
     class Unbuildable:
+        def scalar_shortcut(self, *_):
+            return None
+
         def __getattr__(self, name):
             attempts.append(name)
             raise paths.BuildError from RuntimeError("Failed to find C compiler.")

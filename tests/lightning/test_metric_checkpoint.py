@@ -118,14 +118,14 @@ def test_a_version_1_entry_opens(tmp_path):
     assert fit(0, tmp_path, 10.0, None, {}, 3) == ([epoch(16 / 7, 10, 16)], [])
 
 
-def test_a_changed_module_is_refused_or_warned_of_by_name(tmp_path):
+def test_a_changed_module_is_warned_of_by_name(tmp_path):
     fit(0, tmp_path, 1.0, {"every_n_train_steps": 3}, {})
     resume = {"train_dataloaders": own_batches([0] * BATCHES), "ckpt_path": tmp_path / "3.ckpt"}
     module = Counting(1.0)
     module.by_hand = Perplexity()
-    with pytest.raises(ValueError, match=r"by_hand.*saved by MeanLoss"):
+    with pytest.warns(UserWarning, match=r"'by_hand' starts empty .*saved by MeanLoss"):
         trainer(callbacks=[MetricCheckpoint()]).fit(module, **resume)
-    assert module.whole_run.compute() == 0
+    assert module.whole_run.totals().count == BATCHES
 
     module = Idle()
     module.wrapper = torchmetrics.wrappers.MinMaxMetric(torchmetrics.MeanMetric())

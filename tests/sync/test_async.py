@@ -74,7 +74,7 @@ def on_cuda(rank):
         blocking, pending = metrics.compute(), metrics.compute_async()
         metrics.reset()
         count = issued()
-    return [(values["loss"], values["worst"]) for values in (blocking, pending._result_on_host())], count
+    return [(values["loss"], values["worst"]) for values in (blocking, pending.result())], count
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """Which GPU a payload takes, and in what order streams run. Without a GPU, the simulated one stands in."""
 
-import gc
 import threading
 
 import pytest
@@ -9,7 +8,7 @@ import torch.distributed as dist
 import torchmetrics
 
 import ddp_metrics as dm
-from ddp_metrics.kernels import table
+from ddp_metrics.state.base import DEVICES_OF_STATES
 from ddp_metrics.sync.loopback import LOOPBACK, host_store
 from ddp_metrics.sync.rendezvous import Rendezvous
 from tests.support.programs import python
@@ -18,28 +17,31 @@ from tests.support.watch import collectives
 
 
 def with_no_set_device(rank, clue):
+    # What earlier tests have left in this process must give no clue.
+    DEVICES_OF_STATES.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(table, "_DEVICES", {})
-        gc.collect()
-        metrics = dm.MetricCollection({"ours": dm.Total(), "list": torchmetrics.CatMetric()})
-        if clue == "set_device":
-            torch.cuda.set_device(rank)
-        elif clue == "memory":
-            metrics.weights = torch.ones(3, device=f"cuda:{rank}")
-        elif clue == "bound":
-            dist.group.WORLD.bound_device_id = torch.device("cuda", rank)
-        elif clue == "metric":
-            dm.MeanLoss().update(torch.ones((), device=f"cuda:{rank}"))
-        elif clue == "group":
-            dm.global_mean(torch.ones((), device=f"cuda:{rank}"))
-        elif clue is None:
-            if rank == 0:
-                return None
-            with pytest.raises(dm.SyncError, match=r"which of the 2 belongs to rank 1.*set_device"):
-                dm.Total(check_ranks=False).compute()
+        patch.setattr(torch.cuda, "memory_reserved", lambda index: clue == "memory" and index == rank)
+        return reduce_from_the_cpu(rank, clue)
+
+
+def reduce_from_the_cpu(rank, clue):
+    metrics = dm.MetricCollection({"ours": dm.Total(), "list": torchmetrics.CatMetric()})
+    if clue == "set_device":
+        torch.cuda.set_device(rank)
+    elif clue == "bound":
+        dist.group.WORLD.bound_device_id = torch.device("cuda", rank)
+    elif clue == "metric":
+        dm.MeanLoss().update(torch.ones((), device=f"cuda:{rank}"))
+    elif clue == "group":
+        dm.global_mean(torch.ones((), device=f"cuda:{rank}"))
+    elif clue is None:
+        if rank == 0:
             return None
-        metrics.update(rank + 1.0)
-        return metrics.compute(), metrics.global_state_dict()["members"]["list"]["states"]["value"]
+        with pytest.raises(dm.SyncError, match=r"which of the 2 belongs to rank 1.*set_device"):
+            dm.Total(check_ranks=False).compute()
+        return None
+    metrics.update(rank + 1.0)
+    return metrics.compute(), metrics.global_state_dict()["members"]["list"]["states"]["value"]
 
 
 @pytest.mark.parametrize("clue", ["set_device", "bound", "metric", "memory", "group"])

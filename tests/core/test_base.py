@@ -68,14 +68,14 @@ def test_a_cast_module(cast):
 
 def test_states_stay_where_they_are():
     metric = fed(MeanLoss(), 1.0)
-    address, hashed = metric.sum.data_ptr(), hash(metric)
+    address, hashed = metric._tally.data.data_ptr(), hash(metric)
     saved = metric.global_state_dict()
     metric.reset()
     metric.load_global_state_dict(saved)
     metric.merge_state({"sum": torch.tensor([5.0]), "count": torch.tensor([1.0]), "nonfinite": torch.tensor([0.0])})
     metric.to("cpu").share_memory().to_empty(device="cpu")
     metric.count = torch.tensor(3)
-    assert (metric.sum.data_ptr(), hash(metric)) == (address, hashed)
+    assert (metric._tally.data.data_ptr(), hash(metric)) == (address, hashed)
     assert fed(metric, 2.0).totals() == (8, 4, 0)
 
 
@@ -102,8 +102,8 @@ def test_processes_that_get_a_pickle_share_no_memory():
     metric = fed(MeanLoss(), 1.0)
     received = ForkingPickler.loads(ForkingPickler.dumps(metric))
     assert (fed(metric, 3.0).compute(), fed(received, 5.0).compute()) == (2, 3)
-    assert not metric.sum.is_shared()
-    assert not received.sum.is_shared()
+    assert not metric._tally.data.is_shared()
+    assert not received._tally.data.is_shared()
 
 
 @pytest.mark.parametrize("collection", [torchmetrics.MetricCollection, MetricCollection])
@@ -162,8 +162,8 @@ def test_a_subclass_keeps_its_update_and_compute_in_a_collection():
             return super().compute().sqrt()
 
     assert floats(fed(MetricCollection([Rmse(), MeanLoss()]), 1.0, 7.0).compute()) == {"Rmse": 5, "MeanLoss": 4}
-    with pytest.raises(TypeError, match="would not reduce the extra state 'more'"):
-        Rmse().add_state("more", torch.zeros(1), "sum")
+    with pytest.raises(ValueError, match=r"has the states \['sum', 'count', 'nonfinite'\] already"):
+        Rmse().add_state("count", torch.zeros(1), "sum")
 
 
 def test_compute_inside_a_compiled_function():

@@ -5,9 +5,9 @@ from typing import Final
 import torch
 from torch import Tensor
 
+from ddp_metrics.inputs import dense, describe, integer_tensor, replicated_value, whole_number
 from ddp_metrics.kernels import chunked_logits
 from ddp_metrics.kernels.devices import widest_dtype
-from ddp_metrics.kernels.inputs import describe, integer_tensor, replicated_value, whole_number
 from ddp_metrics.kernels.paths import LOGITS, BuildError
 
 _KERNEL_DTYPES: Final = (torch.float16, torch.bfloat16, torch.float32)
@@ -30,11 +30,14 @@ def token_losses(logits: Tensor, target: Tensor, ignore_index: int | None = -100
             "The logits are a DTensor sharded over the vocabulary, so no rank can normalise them. Pass "
             "`logits.full_tensor()`, or give the loss from `loss_parallel` to `Perplexity`."
         )
-    logits, target = replicated_value(logits, "logits").detach(), integer_tensor(target, "target")
+    logits, target = dense(replicated_value(logits, "logits"), "logits").detach(), integer_tensor(target, "target")
     if logits.ndim == 0 or logits.shape[:-1] != target.shape or logits.shape[-1] == 0:
+        cure = "To shift, pass `logits[:, :-1]` and `target[:, 1:]`."
+        if logits.ndim > 2 and logits.shape[:1] + logits.shape[2:] == target.shape:
+            cure = "If the vocabulary comes second, as for `cross_entropy`, transpose them: `logits.movedim(1, -1)`."
         raise ValueError(
             f"Logits of shape {list(logits.shape)} do not fit `target` of shape {list(target.shape)}: they need the "
-            "target's dimensions and then the vocabulary. To shift, pass `logits[:, :-1]` and `target[:, 1:]`."
+            f"target's dimensions and then the vocabulary. {cure}"
         )
     if logits.device != target.device:
         raise ValueError(f"The logits are on {logits.device} but `target` is on {target.device}. Move it there.")

@@ -7,6 +7,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.masked import MaskedTensor
 
 Value: TypeAlias = Tensor | float | np.number[Any] | np.ndarray[Any, Any]
 """What a user may pass."""
@@ -20,17 +21,27 @@ _SHARED_DTYPES: Final = frozenset(map(np.dtype, ("bool", "uint8", "int8", "int16
 
 def operand(given: object, name: str) -> Operand:
     """Turn one argument into a tensor or a float, or say what is wrong with it."""
+    if type(given) is not Tensor and isinstance(given, (np.ma.MaskedArray, MaskedTensor)):
+        raise TypeError(f"`{name}` is a {type(given).__name__}. Pass its data, and what is not masked as the weight.")
     if isinstance(given, Tensor):
         if type(given) is not Tensor:
             given = replicated_value(given, name)
-        if given.is_complex() or given.layout is not torch.strided:
-            raise TypeError(f"`{name}` must be a dense tensor of real numbers, got {given.dtype} in {given.layout}.")
-        return given
+        if given.is_complex():
+            raise TypeError(f"`{name}` must be a tensor of real numbers, got {given.dtype}.")
+        return dense(given, name)
     if isinstance(given, (float, int, Real, np.bool_)):
         return float(given)
     if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
         return torch.from_numpy(np.array(given, given.dtype if given.dtype in _SHARED_DTYPES else float, order="C"))
     raise TypeError(f"`{name}` must be a real number, a tensor or a NumPy array, got {describe(given)}.")
+
+
+def dense(given: Tensor, name: str) -> Tensor:
+    if given.is_nested:
+        raise TypeError(f"`{name}` is a nested tensor. Pad it and pass a mask, or pass its `values()`.")
+    if given.layout is not torch.strided or given.is_quantized:
+        raise TypeError(f"`{name}` must be a plain dense tensor, got {given.dtype} in {given.layout}.")
+    return given
 
 
 def amount(given: object, name: str) -> Operand:
@@ -54,11 +65,19 @@ def weighted(value: object, weight: object) -> tuple[Operand, Operand]:
             f"`value` has shape {list(value.shape)} but `weight` is a scalar, which would be counted once for each "
             "element. Pass the mean of the values with that count, or drop the count."
         )
-    require_fit(weight, "weight", value.shape)
+    if weight.shape != value.shape:
+        require_fit(weight, "weight", value.shape, _logits_hint(value, weight))
     return value, weight
 
 
-def require_fit(given: Tensor, name: str, shape: torch.Size) -> None:
+def _logits_hint(value: Tensor, weight: Tensor) -> str:
+    has_classes = weight.shape in (value.shape[:-1], value.shape[:1] + value.shape[2:])
+    if has_classes and value.is_floating_point() and weight.dtype in (torch.int64, torch.int32):
+        return " If these are logits and labels, give them to `LogitsPerplexity`, or to `token_losses` first."
+    return ""
+
+
+def require_fit(given: Tensor, name: str, shape: torch.Size, hint: str = "") -> None:
     """Refuse a tensor that broadcasting would silently line up with the wrong dimension."""
     if given.shape == shape:
         return
@@ -70,7 +89,7 @@ def require_fit(given: Tensor, name: str, shape: torch.Size) -> None:
     if given.ndim < len(shape) and given.shape == shape[: given.ndim]:
         cure += f" For one {name} per sample, pass `{name}[:{', None' * (len(shape) - given.ndim)}]`."
     raise ValueError(
-        f"`{name}` has shape {list(given.shape)}, which does not fit `value` of shape {list(shape)}. {cure}"
+        f"`{name}` has shape {list(given.shape)}, which does not fit `value` of shape {list(shape)}.{hint} {cure}"
     )
 
 
@@ -84,7 +103,7 @@ def integer_tensor(given: object, name: str) -> Tensor:
     """Check labels or ids."""
     if not isinstance(given, Tensor) or given.is_floating_point() or given.is_complex() or given.dtype is torch.bool:
         raise TypeError(f"`{name}` must be a tensor of integers, got {describe(given)}.")
-    return replicated_value(given, name)
+    return dense(replicated_value(given, name), name)
 
 
 def replicated_value(given: Tensor, name: str) -> Tensor:
@@ -114,6 +133,6 @@ def whole_number(given: object, name: str, *, least: int, most: float = inf) -> 
 
 def describe(given: object) -> str:
     """Name a wrong argument without reading a tensor's contents."""
-    if isinstance(given, (Tensor, np.ndarray)):
+    if isinstance(given, np.ndarray) or (isinstance(given, Tensor) and not given.is_nested):
         return f"{type(given).__name__} of {given.dtype} and shape {list(given.shape)}"
     return "None" if given is None else f"{type(given).__name__} {given!r:.60}"

@@ -6,11 +6,11 @@ from typing import Any, Literal, TypedDict
 
 from torch import Tensor
 
-from ddp_metrics.kernels.inputs import describe
+from ddp_metrics.inputs import describe
 
 
 class Options(TypedDict, total=False):
-    """See `ExactMetric`."""
+    """See `BuiltInMetric`."""
 
     nonfinite: Literal["propagate", "skip"]
     transform: Callable[[Tensor], Tensor] | None

@@ -1,0 +1,273 @@
+"""What the built-in metrics have beyond a user's: a tally, `totals`, and shortcuts for their own functions."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, ClassVar, Concatenate, Final, Literal, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ddp_metrics.core import saved
+from ddp_metrics.core.exact_member import ATTRIBUTE, ExactMember
+from ddp_metrics.core.metric import ExactMetric
+from ddp_metrics.core.results import Snapshot, Totals, map_tensors
+from ddp_metrics.inputs import Value, describe
+from ddp_metrics.kernels.cpu import STEP_COUNT, STEP_SUM
+from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.state.base import State
+from ddp_metrics.state.bundle import Bundle
+from ddp_metrics.state.parts import Keys
+from ddp_metrics.state.tally import FIELDS, Commit, Tally
+
+M = TypeVar("M", bound="BuiltInMetric")
+P = ParamSpec("P")
+
+# By function, so that a subclass that has its own is never mistaken for the built-in one.
+_PREPARES: Final[dict[Any, Callable[..., Commit]]] = {}
+_OF_MEAN: Final[dict[Any, Callable[[Tensor], Tensor] | None]] = {}
+
+
+def checked_first(prepare: Callable[Concatenate[M, P], Commit]) -> Callable[Concatenate[M, P], None]:
+    """For an `update` that checks its input and returns the change, so a collection can check all members first."""
+
+    @wraps(prepare)
+    def update(self: M, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        prepare(self, *args, **kwargs)()
+
+    _PREPARES[update] = prepare
+    return update
+
+
+def formula(
+    of_mean: Callable[[Tensor], Tensor] | None = None,
+) -> Callable[[Callable[[M], Tensor]], Callable[[M], Any]]:
+    """For a built-in `compute`. It adds the `transform` and the names, so that `super().compute()` has them too.
+
+    Args:
+        of_mean: The same formula as a function of sum / count alone, if it is one. Many such are computed at once.
+    """
+
+    def decorate(bare: Callable[[M], Tensor]) -> Callable[[M], Any]:
+        @wraps(bare)
+        def compute(self: M) -> Any:
+            member: BuiltInMember = vars(self)[ATTRIBUTE]
+            if member.view is None:
+                # Called from another method of a subclass, it is still the value over all ranks.
+                return member.over_all_ranks("compute()", lambda: compute(self))
+            return member.named(member.transformed(bare(self)))
+
+        _OF_MEAN[compute] = of_mean
+        return compute
+
+    return decorate
+
+
+def the_mean(mean: Tensor) -> Tensor:
+    return mean
+
+
+class BuiltInMember(ExactMember):
+    tally: Tally
+
+    def __init__(self, metric: BuiltInMetric) -> None:
+        super().__init__(metric)
+        kind = type(metric)
+        self.built_in_class = [each for each in kind.__mro__ if vars(each).get("compute") in _OF_MEAN][-1]
+        self.checks_first = kind.update in _PREPARES or kind.update is WeightedMetric.update
+        self._of_mean = _OF_MEAN.get(kind.compute)
+        self.from_mean = None if self._of_mean is None else self._from_mean
+        self._has_own_formula = kind.compute not in _OF_MEAN
+        self.skips_nonfinite = False
+
+    def declare(self, state: State) -> None:
+        if isinstance(state, Tally):
+            self.tally, self.bundle = state, Bundle([state])
+            state.skips_nonfinite, self.log = self.skips_nonfinite, state.log
+            self.bundled = state if type(self.metric).update is WeightedMetric.update else None
+            self.is_running, self.counts_an_interval = (
+                state.is_running,
+                state.counts_an_interval and not state.is_running,
+            )
+            arguments = self.settings or {name: getattr(self.metric, name) for name in self._argument_names()}
+            self.settings = {**arguments, **state.shape}
+        elif self.tally.reductions.keys() & state.reductions.keys():
+            raise ValueError(f"{self.built_in_class.__name__} has the states {list(self.tally.reductions)} already.")
+        super().declare(state)
+
+    def _argument_names(self) -> list[str]:
+        """The built-in class keeps each of its own arguments as an attribute."""
+        parameters = inspect.signature(vars(self.built_in_class)["__init__"]).parameters.values()
+        return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+
+    def describe(self) -> list[str]:
+        settings = {**self.settings, "nonfinite": "skip"} if self.skips_nonfinite else self.settings
+        return [*(f"{key}={value!r}" for key, value in settings.items()), *super().describe()]
+
+    def construction(self) -> dict[str, Any]:
+        return {**self.settings, "nonfinite": "skip" if self.skips_nonfinite else "propagate"}
+
+    def construct(self, arguments: dict[str, Any]) -> None:
+        # An old pickle does not tell the built-in class's arguments from a subclass's attributes.
+        taken = {name: each for name, each in arguments.items() if name in ("nonfinite", *self._argument_names())}
+        blank: BuiltInMember = vars(self.built_in_class(**taken, name="blank"))[ATTRIBUTE]
+        self.settings, self.skips_nonfinite = blank.settings, blank.skips_nonfinite
+        self.metric.add_state("_tally", blank.tally)
+
+    @property
+    def device(self) -> torch.device:
+        return self.tally.device
+
+    def move_with_buffers(self, device: torch.device) -> None:
+        # A tally never leaves an accelerator for the CPU, since that is a host sync.
+        super().move_with_buffers(self.device if device == CPU and self.device.type != "meta" else device)
+
+    # Updating.
+
+    def prepare_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Commit:
+        if self.bundled is not None:
+            return self.bundle.prepare(*args, **kwargs)
+        return _PREPARES[type(self.metric).update](self.metric, *args, **kwargs)
+
+    @property
+    def needs_splitting(self) -> bool:
+        return not self.checks_first and (bool(self.declared) or bool(self.inner_metrics))
+
+    def step_snapshot(self) -> Snapshot | None:
+        if self.needs_splitting:
+            return super().step_snapshot()
+        # The update has left any further states alone, so they are as they are for any batch.
+        return self.described(Snapshot([*self.recorded_step_parts(), *self.plain_snapshot(self.declared).parts]), 1)
+
+    def recorded_step_parts(self) -> list[Any]:
+        return self.tally.step_snapshot()
+
+    def step_value(self) -> Any:
+        if self._of_mean is None or self.metric.dist_sync_on_step:
+            return super().step_value()
+        self.has_shown_a_step, tally = True, self.tally
+        if not is_compiling() and (cells := tally.cells) is not None and cells[STEP_COUNT]:
+            return self._from_mean(
+                torch.scalar_tensor(cells[STEP_SUM] / cells[STEP_COUNT], dtype=torch.float64, device=CPU)
+            )
+        return self._from_mean(tally.data[STEP_SUM] / tally.data[STEP_COUNT])
+
+    # Computing.
+
+    def formula(self, *args: Any, **kwargs: Any) -> Any:
+        value = type(self.metric).compute(self.metric, *args, **kwargs)
+        return map_tensors(value, Tensor.detach) if self._has_own_formula else value
+
+    def value_on_this_rank(self) -> Any:
+        if self.view is None:
+            return super().value_on_this_rank()
+        # Inside a subclass's `compute`, which it would otherwise call without end.
+        return self.evaluate_locally(self.snapshot(), lambda: self.built_in_class.compute(self.metric))  # type: ignore[attr-defined]
+
+    def mean_row(self) -> Tensor:
+        if self.tally.data.is_meta:
+            self.leave_meta()
+        return self.tally.mean_row()
+
+    def _from_mean(self, mean: Tensor) -> Tensor:
+        assert self._of_mean is not None
+        return self.transformed(self._of_mean(mean))
+
+    def transformed(self, numbers: Tensor) -> Tensor:
+        if (transform := self.metric.transform) is None:
+            return numbers
+        return torch.as_tensor(transform(numbers), dtype=numbers.dtype).detach()
+
+    def named(self, numbers: Tensor) -> Any:
+        """As a dict, if the rows in view have names."""
+        assert self.view is not None
+        if (names := self.tally.labels if self.view.keys is None else self.view.keys) is None:
+            return numbers
+        if numbers.shape[:1] != (len(names),):
+            raise ValueError(
+                f"The `transform` of {type(self.metric).__name__} must keep the shape of its input, which has a value "
+                f"for each of {len(names)} names. It gave {describe(numbers)}."
+            )
+        return dict(zip(names, numbers.unbind(), strict=True))
+
+    def totals(self) -> Totals:
+        if self.view is None:
+            totals: Totals = self.over_all_ranks("totals()", self.totals)
+            return totals
+        fields = (self.view.values[name] for name in FIELDS)
+        return Totals(*(self.named(each) if self.tally.is_vector else each.sum() for each in fields))
+
+    # Saving.
+
+    @property
+    def obstacle_to_merging_batches(self) -> str | None:
+        if self.tally.is_mergeable_over_time:
+            return super().obstacle_to_merging_batches
+        return "its keys or its history do not add up over updates. For the mean of the latest, use WindowedMean."
+
+    @property
+    def saved_shape(self) -> dict[str, Any]:
+        return self.tally.shape
+
+    def checked_states(self, states: Mapping[str, Any], keys: Any, subject: str) -> tuple[dict[str, Any], Keys]:
+        if not self.tally.has_keys:
+            keys = None
+        elif not isinstance(keys, list) or not all(isinstance(key, str) for key in keys) or len(set(keys)) != len(keys):
+            raise ValueError(f'{subject} needs a list of distinct strings as "keys", got {describe(keys)}.')
+        shape = (self.tally.saved_length(keys),)
+        values = {name: saved.checked_state(states, name, subject, shape=shape) for name in self.tally.reductions}
+        return {**values, **super().checked_states(states, keys, subject)[0]}, keys
+
+    def adapted(self, state: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[str]]:
+        mine, theirs = self.tally.labels, state["shape"].get("groups")
+        if mine is None or not isinstance(theirs, list) or list(mine) == theirs:
+            return state, []
+        subject, row_of = f"The saved {type(self.metric).__name__}", {name: row for row, name in enumerate(theirs, 1)}
+        rows = torch.tensor([row_of.get(name, 0) for name in mine], device=CPU)
+        fields = {name: saved.checked_state(state["states"], name, subject, shape=(len(theirs),)) for name in FIELDS}
+        by_name = {name: torch.nn.functional.pad(each.cpu(), (1, 0))[rows] for name, each in fields.items()}
+        new, gone = [name for name in mine if name not in row_of], sorted(row_of.keys() - set(mine))
+        remarks = [f"the groups {new!r:.500} start empty"] * bool(new)
+        remarks += [f"the saved groups {gone!r:.500} have no place"] * bool(gone)
+        return {**state, "shape": self.saved_shape, "states": {**state["states"], **by_name}}, remarks
+
+
+class BuiltInMetric(ExactMetric):
+    """A metric whose main state is a `Tally`, with the fields `sum`, `count` and `nonfinite`.
+
+    Args:
+        nonfinite: "propagate" lets a NaN or inf of positive weight reach the result; "skip" leaves it out.
+        options: Those of `ExactMetric`.
+    """
+
+    full_state_update = False
+    _exact_member_class: ClassVar[type[ExactMember]] = BuiltInMember
+    _exact_member: BuiltInMember
+
+    sum: Tensor
+    count: Tensor
+    nonfinite: Tensor
+
+    def __init__(self, *, nonfinite: Literal["propagate", "skip"] = "propagate", **options: Any) -> None:
+        if nonfinite not in ("propagate", "skip"):
+            raise ValueError(f'`nonfinite` must be "propagate" or "skip", got {describe(nonfinite)}.')
+        super().__init__(**options)
+        self._exact_member.skips_nonfinite = nonfinite == "skip"
+
+    def totals(self) -> Totals:
+        """The sum, the count and the number of non-finite values over all ranks, in one collective."""
+        return self._exact_member.totals()
+
+
+class WeightedMetric(BuiltInMetric):
+    """One that takes just ``(value, weight)``. A collection reads an input once for all its members of this kind."""
+
+    def update(self, value: Value, weight: Value | None = None) -> None:
+        """Add ``value * weight`` to the sum and `weight` to the count. An element of weight 0 is not there.
+
+        Pass a mean loss with its count or its mask, per-element values with a mask or weights, or values alone.
+        """
+        self._exact_member.bundle.add(value, weight)

@@ -1,0 +1,211 @@
+"""The few questions that a collection, a reduction or a report asks of any metric."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from ddp_metrics.core import torchmetrics_internals as internals
+from ddp_metrics.core.method_code import reach_of
+from ddp_metrics.core.results import Latest, Snapshot
+from ddp_metrics.state.parts import Keys
+from ddp_metrics.state.tally import Commit, Tally
+from ddp_metrics.sync.groups import group_to_reduce_over, rank_and_size
+from ddp_metrics.sync.payload import Route
+
+
+class Mismatch(ValueError):
+    """A saved state is whole, but of another metric."""
+
+
+class Member(ABC):
+    """One metric, ours or not, as the rest of this package sees it. The defaults are those of a plain stock metric."""
+
+    # Updating.
+    checks_first = False
+    """Whether it has `prepare_update`, so that a collection can refuse an input before any member has changed."""
+    bundled: Tally | None = None
+    """Its tally, if an update does no more than add ``(value, weight)`` to that."""
+
+    # Computing.
+    from_mean: Callable[[Tensor], Any] | None = None
+    """The result from the mean of `mean_row`, if that is known to be all that `compute` does."""
+    layout: str
+    """All that the ranks must agree on, as text for messages."""
+
+    # Reporting.
+    is_running = False
+    """Whether it spans reports and epochs, and so is not reset with them."""
+    counts_an_interval = False
+    """Whether its state `count` is the weight of all updates since the last reset."""
+    has_shown_a_step = False
+    """Whether a batch's value has been handed out since the last reset."""
+
+    @property
+    def given_name(self) -> str | None:
+        return None
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric, self.latest = metric, Latest()
+        self.reads_update_count = reach_of(type(metric), "compute").reads_update_count
+
+    def read_signature(self) -> None:
+        parameters = internals.update_signature(self.metric).parameters.values()
+        self.positionals = [each.name for each in parameters if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+        kinds = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
+        self._keywords = {each.name for each in parameters if each.kind in kinds}
+        self._takes_any_keyword = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
+
+    def keywords_among(self, given: dict[str, Any]) -> dict[str, Any]:
+        if self._takes_any_keyword or not given:
+            return given
+        return {name: each for name, each in given.items() if name in self._keywords}
+
+    @property
+    def fed_members(self) -> list[Member]:
+        """Those whose update is its update."""
+        return [self]
+
+    @property
+    def inner_metrics(self) -> list[Metric]:
+        return internals.inner_metrics(self.metric)
+
+    def prepare_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Commit:
+        raise TypeError(f"{self.layout} cannot check an input apart from its update.")
+
+    def step_snapshot(self) -> Snapshot | None:
+        """The states as if there had been no update but the latest, unless nobody has kept those."""
+        return None
+
+    def evaluate_step(self, snapshot: Snapshot) -> Any:
+        return self.evaluate(snapshot)
+
+    def step_value(self) -> Any:
+        """The latest batch's value, or None if that is not known."""
+        return internals.step_value(self.metric)
+
+    def step_from(self, value_of: Callable[[Member], Any]) -> Any:
+        """Its value for a batch, given those of its `fed_members`."""
+        return value_of(self)
+
+    def take_options(self, check_ranks: bool | None, sync_timeout: float | None) -> None:  # noqa: B027 - optional
+        """Take a collection's options, so that they also hold when Lightning computes it alone."""
+
+    @property
+    def options(self) -> tuple[bool | None, float | None]:
+        """`check_ranks` and `sync_timeout`, or None for each that it has no say in."""
+        return None, None
+
+    def route(self, *, on_step: bool = False) -> Route | None:
+        """Whom it reduces with, or None if it keeps to itself."""
+        if not internals.wants_sync(self.metric, on_step=on_step):
+            return None
+        return route_through(self.metric.process_group, self.metric.dist_sync_fn)
+
+    @property
+    def computes_at_once(self) -> bool:
+        """Whether its result rests on more than its snapshot, so that even `compute_async` must work it out now."""
+        return False
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot: ...
+
+    def mean_row(self) -> Tensor:
+        raise TypeError(f"{self.layout} is no plain mean.")
+
+    @abstractmethod
+    def evaluate(self, snapshot: Snapshot) -> Any:
+        """What `compute` makes of a reduced snapshot."""
+
+    @abstractmethod
+    def compute_local(self) -> Any: ...
+
+    def end_interval(self) -> None:
+        """Reset what belongs to one report."""
+        if not self.is_running:
+            self.metric.reset()
+
+    # Saving.
+
+    @property
+    def saved_shape(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    @abstractmethod
+    def obstacle_to_saving(self) -> str | None:
+        """Why one rank holding the reduced states is not as good as each holding its own, if it is not."""
+
+    @abstractmethod
+    def checked_states(self, states: Mapping[str, Any], keys: Any, subject: str) -> tuple[dict[str, Any], Keys]:
+        """The saved states that it needs. Raises `Mismatch` for another metric's, and `ValueError` if damaged."""
+
+    def adapted(self, saved: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[str]]:
+        """As much of a saved state of another shape as fits, and a phrase for each part that does not."""
+        return saved, []
+
+    @abstractmethod
+    def restore(self, values: Mapping[str, Any], keys: Keys) -> None: ...
+
+    loaded_alone_at: int | None
+    """Its update count when it was loaded with no process group, so that every process took the totals."""
+
+    def claim_loaded_totals(self) -> None:
+        """Leave those totals to the first rank, if there are ranks by now and it has had no update since."""
+        if self._has_met_ranks() and not self.is_updated_since_loading:
+            self.loaded_alone_at = None
+            if rank_and_size(self.metric.process_group)[0] != 0:
+                self.metric.reset()
+
+    def require_totals_count_once(self) -> None:
+        self.claim_loaded_totals()
+        if self._has_met_ranks():
+            raise ValueError(
+                f"{self.layout} was loaded before `init_process_group`, so every rank holds the saved totals, and it "
+                "has been updated since. Call `load_global_state_dict` once the process group exists."
+            )
+
+    @property
+    def is_updated_since_loading(self) -> bool:
+        return self.metric.update_count != self.loaded_alone_at
+
+    def _has_met_ranks(self) -> bool:
+        if self.loaded_alone_at is None or self.route() is None:
+            return False
+        return rank_and_size(self.metric.process_group)[1] > 1
+
+
+def route_through(group: Any, gather: Callable[..., list[Tensor]] | None) -> Route | None:
+    if gather is not None:
+        return Route(group, gather)
+    resolved = group_to_reduce_over(group)
+    return None if resolved is None else Route(resolved)
+
+
+def unsavable_state(name: str, is_list: bool, reduction: Any) -> str | None:
+    if reduction in (("cat", None) if is_list else ("sum", "max", "min", "cat")):
+        return None
+    return f"reduces its state {name!r} by {'None' if reduction is None else 'a function of its own'}"
+
+
+@contextmanager
+def with_attributes(metric: Metric, attributes: dict[str, Any] | None, *, keep_changes: bool) -> Iterator[None]:
+    """Let `compute` see these attributes in place of the metric's own. What it assigns is kept, or else dropped."""
+    if attributes is None or torch.compiler.is_compiling():
+        yield
+        return
+    own, lent = vars(metric), dict(attributes)
+    object.__setattr__(metric, "__dict__", lent)
+    try:
+        yield
+    finally:
+        object.__setattr__(metric, "__dict__", own)
+    if keep_changes:
+        own.update({name: each for name, each in lent.items() if attributes.get(name, lent) is not each})

@@ -1,0 +1,71 @@
+"""Takes snapshots from one rank's to all ranks': check the ranks, pack, reduce, unpack."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from ddp_metrics.core.results import Snapshot
+from ddp_metrics.state.parts import Packed, Part
+from ddp_metrics.sync.groups import ranks_of
+from ddp_metrics.sync.payload import Payload, Route, reduce_with_function
+from ddp_metrics.sync.rank_check import Agenda, agree
+
+
+class Terms(NamedTuple):
+    """How the ranks come together for one reduction."""
+
+    route: Route | None
+    agenda: Agenda
+    check_ranks: bool
+    timeout: float | None
+
+
+class Reduction:
+    """A reduction under way. Once it has finished, its snapshots are those of all ranks."""
+
+    def __init__(self, parts: list[Part], payload: Payload | None = None) -> None:
+        self._parts, self._payload = parts, payload
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return set() if self._payload is None else {self._payload.device}
+
+    def done(self) -> bool:
+        return self._payload is None or self._payload.done()
+
+    def verify(self) -> None:
+        if self._payload is not None:
+            self._payload.verify()
+
+    def finish(self) -> None:
+        """It waits for the payload, and starts no collective."""
+        if self._payload is not None:
+            packed, self._payload = self._payload.unpack(), None
+            _unpack(self._parts, packed)
+
+
+def start_reduction(snapshots: Iterable[Snapshot], terms: Terms) -> Reduction:
+    parts, route = [part for snapshot in snapshots for part in snapshot.parts], terms.route
+    if route is None:
+        return Reduction(parts)
+    if route.gather is not None:
+        # The function takes tensors as they are, so there is nothing to agree on but this rank's own shapes.
+        for part in parts:
+            part.agree(part.notes())
+        _unpack(parts, reduce_with_function([part.pack() for part in parts], route.gather, route.group))
+        return Reduction(parts)
+
+    if terms.check_ranks or any(part.needs_meeting for part in parts):
+        notes = {str(index): notes for index, part in enumerate(parts) if (notes := part.notes())}
+        agreed = agree(ranks_of(route.group), terms.agenda, notes, terms.timeout)
+        for index, part in enumerate(parts):
+            part.agree(agreed.get(str(index), []))
+    if not parts:
+        return Reduction(parts)
+    return Reduction(parts, Payload([part.pack() for part in parts], terms.agenda, route.group, terms.timeout))
+
+
+def _unpack(parts: list[Part], packed: list[Packed]) -> None:
+    for part, reduced in zip(parts, packed, strict=True):
+        part.unpack(reduced)

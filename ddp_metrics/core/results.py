@@ -1,0 +1,76 @@
+"""The types that states are copied into, and that results come in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any, Final, NamedTuple
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.state.parts import Declared, Keys, NumberPart, Part
+
+UPDATE_COUNT: Final = "update_count"
+_DECLARED_COUNT: Final = Declared(UPDATE_COUNT, "sum", torch.Size(), is_floating=False)
+
+
+class Totals(NamedTuple):
+    """What a metric has accumulated on all ranks. Each field is shaped like the metric's result."""
+
+    sum: Any
+    count: Any
+    nonfinite: Any
+
+
+class Snapshot:
+    """A copy of one metric's states. A reduction turns it from this rank's into that of all ranks."""
+
+    def __init__(self, parts: list[Part], attributes: dict[str, Any] | None = None) -> None:
+        self.parts = parts
+        self.attributes = attributes
+        """The metric's plain attributes at the time, for a formula that runs after later updates or a reset."""
+
+    def with_update_count(self, updates: int) -> Snapshot:
+        """Let the number of updates add up over the ranks too, as the state `UPDATE_COUNT`."""
+        part = NumberPart(_DECLARED_COUNT, torch.tensor(updates, device=CPU), may_grow=False)
+        return Snapshot([*self.parts, part], self.attributes)
+
+    def values(self) -> dict[str, Any]:
+        return {name: value for part in self.parts for name, value in part.values().items()}
+
+    @property
+    def keys(self) -> Keys:
+        return self.parts[0].keys if self.parts else None
+
+    def absorb(self, other: Snapshot) -> None:
+        for mine, theirs in zip(self.parts, other.parts, strict=True):
+            mine.absorb(theirs)
+
+
+def map_tensors(result: Any, function: Callable[[Tensor], Any]) -> Any:
+    return function(result) if type(result) is Tensor else apply_to_collection(result, Tensor, function)
+
+
+def as_torchmetrics_gives(tensor: Tensor) -> Tensor:
+    return tensor.detach().squeeze().clone() if tensor.numel() == 1 else tensor.detach().clone()
+
+
+_started = count(1)
+
+
+def next_serial() -> int:
+    return next(_started)
+
+
+class Latest:
+    """The result of the reduction that started last, in whatever order the results are asked for."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value, self._serial = value, 0
+
+    def offer(self, value: Any, serial: int) -> None:
+        if serial >= self._serial:
+            self.value, self._serial = value, serial

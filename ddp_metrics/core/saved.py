@@ -1,0 +1,153 @@
+"""The format of `global_state_dict`. It is a promise to users: see docs/saved-format.md before changing it."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from ddp_metrics.core.member import Member, Mismatch
+from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, map_tensors
+from ddp_metrics.core.team import Team
+from ddp_metrics.inputs import describe
+from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.sync.groups import is_distributed, rank_and_size
+
+VERSION: Final = 1
+
+Load = Callable[[], None]
+
+
+def header(kind: str) -> dict[str, Any]:
+    return {"version": VERSION, "class": kind}
+
+
+def check_header(state: object, kind: str) -> None:
+    if not isinstance(state, Mapping) or type(state.get("version")) is not int or state["version"] < 1:
+        raise ValueError(f'{kind} needs a dict from `global_state_dict()`, with a "version", got {describe(state)}.')
+    if state["version"] > VERSION:
+        raise ValueError(
+            f"The saved {state.get('class')} has format version {state['version']}, and this release of ddp_metrics "
+            f"reads up to version {VERSION}. Upgrade ddp_metrics."
+        )
+    if state.get("class") != kind:
+        error = Mismatch if isinstance(state.get("class"), str) else ValueError
+        raise error(f"The state was saved by {state.get('class')}, and cannot be loaded into {kind}.")
+
+
+def save(team: Team) -> dict[str, dict[str, Any]]:
+    """Each member's dict. The key "" is that of a metric on its own."""
+    for key, member in team.members.items():
+        if obstacle := member.obstacle_to_saving:
+            kind = type(member.metric).__name__
+            raise ValueError(
+                f"{f'Member {key!r} ({kind})' if key else kind} {obstacle}, so it cannot be restored at another world "
+                "size. Keep it outside what you save."
+            )
+    snapshots = team.global_snapshots("The global state")
+    return {key: _encoded(member, snapshots[key]) for key, member in team.members.items()}
+
+
+def _encoded(member: Member, snapshot: Snapshot) -> dict[str, Any]:
+    # Copies, because saving a view would save all of the payload that it looks into.
+    states = map_tensors(snapshot.values(), lambda each: each.detach().to(CPU, copy=True).contiguous())
+    kind = type(member.metric).__name__
+    return {**header(kind), "shape": member.saved_shape, "keys": snapshot.keys, "states": states}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def load(
+    members: Mapping[str, Member], saved: Mapping[str, Any], *, strict: bool, warn: Callable[[str], None] = _warn
+) -> None:
+    """Load each member from its dict in `saved`, or none of them. The key "" is that of a metric on its own."""
+    if not isinstance(strict, bool):
+        raise TypeError(f"`strict` must be True or False, got {describe(strict)}.")
+    if strict and saved.keys() != members.keys():
+        raise ValueError(
+            f"The saved collection has the members {sorted(saved)}, and this one {sorted(members)}. To restore those "
+            "that match, pass `strict=False`."
+        )
+    loads: list[Load] = []
+    remarks = [f"the saved {key!r} has no place here" for key in saved if key not in members]
+    for key, member in members.items():
+        name = repr(key) if key else type(member.metric).__name__
+        try:
+            if key not in saved:
+                raise Mismatch("It was not saved.")
+            load, left_out = _prepared(member, saved[key], strict=strict)
+            loads.append(load)
+            remarks += [f"in {name}, {each}" for each in left_out]
+        except ValueError as error:
+            if strict or not isinstance(error, Mismatch):
+                raise ValueError(f"Member {key!r}: {error}" if key else str(error)) from None
+            # First, in case the same metric is restored under another key.
+            loads.insert(0, member.metric.reset)
+            remarks.append(f"{name} starts empty ({str(error).rstrip('.')})")
+    if remarks:
+        warn(f"Not all metrics were restored: {'; '.join(remarks)}.")
+    for load in loads:
+        load()
+
+
+def _prepared(member: Member, saved: Mapping[str, Any], *, strict: bool) -> tuple[Load, list[str]]:
+    """Check a saved state, and return the function that loads it, with what that leaves out."""
+    kind = type(member.metric).__name__
+    check_header(saved, kind)
+    if not isinstance(saved.get("states"), Mapping) or not isinstance(saved.get("shape"), Mapping):
+        found = {field: describe(saved.get(field)) for field in ("shape", "states")}
+        raise ValueError(f'The saved {kind} needs dicts as its "shape" and "states", got {found}.')
+    saved, left_out = (saved, []) if strict else member.adapted(saved)
+    if saved["shape"] != member.saved_shape:
+        raise Mismatch(
+            f"The saved {kind} has the shape {saved['shape']!r:.300}, and this one {member.saved_shape!r:.300}."
+        )
+    if member.obstacle_to_saving:
+        raise Mismatch(f"{kind} {member.obstacle_to_saving}, so it cannot be restored.")
+    values, keys = member.checked_states(saved["states"], saved.get("keys"), f"The saved {kind}")
+    if UPDATE_COUNT in saved["states"]:
+        values[UPDATE_COUNT] = int(checked_state(saved["states"], UPDATE_COUNT, f"The saved {kind}", shape=()))
+    # Any error about the group comes now, while nothing has changed.
+    member.route()
+
+    def load() -> None:
+        member.metric.reset()
+        if member.route() is None or rank_and_size(member.metric.process_group)[0] == 0:
+            member.restore(values, keys)
+        if not is_distributed():
+            member.loaded_alone_at = member.metric.update_count
+
+    return load, left_out
+
+
+def checked_state(states: Mapping[str, Any], name: str, subject: str, *, shape: tuple[int, ...]) -> Tensor:
+    """A tensor whose shape is certain, so that any other means damage."""
+    if not isinstance(state := states.get(name), Tensor) or state.shape != shape or state.is_complex():
+        raise ValueError(
+            f"{subject} needs a tensor of shape {list(shape)} as its state {name!r}, got {describe(state)}."
+        )
+    return state
+
+
+def checked_like(states: Mapping[str, Any], name: str, subject: str, default: Any, *, may_grow: bool) -> Any:
+    """A state that `add_state` has declared. If it is missing or of another size, the metric has been changed."""
+    state, wanted = states.get(name), "a list" if isinstance(default, list) else "a tensor"
+    if not isinstance(state, list if isinstance(default, list) else Tensor):
+        error = ValueError if name in states else Mismatch
+        raise error(f"{subject} needs {wanted} as its state {name!r}, got {describe(state)}.")
+    if isinstance(state, Tensor) and state.shape != default.shape and not (may_grow and _has_grown(default, state)):
+        raise Mismatch(
+            f"{subject} needs the shape {list(default.shape)} for its state {name!r}, got {describe(state)}."
+        )
+    return state
+
+
+def _has_grown(default: Tensor, state: Tensor) -> bool:
+    try:
+        torch.broadcast_shapes(default.shape, state.shape)
+    except RuntimeError:
+        return default.numel() == 0
+    return state.numel() >= default.numel()

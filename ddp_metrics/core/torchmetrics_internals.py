@@ -1,0 +1,163 @@
+"""All that this package reads or writes of torchmetrics' private attributes. They have been stable since 1.7.1."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Final
+
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
+
+_REDUCTION_NAMES: Final[dict[Any, str]] = {
+    dim_zero_sum: "sum",
+    dim_zero_max: "max",
+    dim_zero_min: "min",
+    dim_zero_cat: "cat",
+}
+_LOCAL_LOOK: Final = "_ddp_metrics_local_look"
+_LOADED_ALONE: Final = "loaded before there was a process group"
+
+
+def reduction_name(reduction: Any) -> Any:
+    """The name that `add_state` turned into this function, or else the function."""
+    return next((name for function, name in _REDUCTION_NAMES.items() if reduction is function), reduction)
+
+
+def is_mean(reduction: Any) -> bool:
+    return reduction == "mean" or reduction is dim_zero_mean
+
+
+def states_of(metric: Metric) -> dict[str, tuple[Any, Any]]:
+    """Each state's default and reduction, which no public member gives."""
+    return {name: (default, reduction_name(metric._reductions[name])) for name, default in metric._defaults.items()}
+
+
+def register_state(metric: Metric, name: str, default: Any, reduction: Any, persistent: bool) -> None:
+    """What `add_state` records for wrappers, compute groups and `state_dict`, without assigning the default."""
+    functions = {known: function for function, known in _REDUCTION_NAMES.items()}
+    metric._defaults[name], metric._persistent[name] = default, persistent
+    metric._reductions[name] = functions[reduction] if isinstance(reduction, str) else reduction
+
+
+def update_signature(metric: Metric) -> inspect.Signature:
+    return metric._update_signature
+
+
+def wants_sync(metric: Metric, *, on_step: bool) -> bool:
+    """`forward` and wrappers switch syncing off for a while, and a synced metric holds global states already."""
+    wanted = metric.dist_sync_on_step if on_step else metric.sync_on_compute and metric._to_sync
+    return wanted and not metric._is_synced and metric.distributed_available_fn()
+
+
+def is_kept_local(metric: Metric) -> bool:
+    """Whether `computed_afresh` has switched its syncing off."""
+    return _LOCAL_LOOK in vars(metric)
+
+
+def set_synced(metric: Metric, is_synced: bool) -> None:
+    vars(metric)["_is_synced"] = is_synced
+
+
+def step_value(metric: Metric) -> Any:
+    """What the latest call returned, and Lightning logs on step."""
+    return metric._forward_cache
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    metric._forward_cache = value
+
+
+def own_buffers(metric: Metric) -> list[Any]:
+    # `buffers()` costs as much as a small update.
+    return list(metric._buffers.values())
+
+
+def version_of(tensor: Tensor | None) -> int:
+    """It grows with each change in place."""
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def note_update(metric: Metric) -> None:
+    """What the stock wrapper of `update` does, for an update that was made in its place."""
+    attributes = vars(metric)
+    attributes["_computed"] = None
+    attributes["_update_count"] += 1
+
+
+def with_update_count(count: int) -> dict[str, int]:
+    """The attributes that make a stock metric report that many updates."""
+    return {"_update_count": count}
+
+
+def loaded_alone_at(metric: Metric) -> int | None:
+    """The mark lives in the cache for `unsync`, because a stock `reset` clears that and a pickle keeps it."""
+    mark: Any = (metric._cache or {}).get(_LOADED_ALONE)
+    return mark  # type: ignore[no-any-return]
+
+
+def mark_loaded_alone(metric: Metric, update_count: int | None) -> None:
+    vars(metric)["_cache"] = None if update_count is None else {_LOADED_ALONE: update_count}
+
+
+def inner_metrics(metric: Metric) -> list[Metric]:
+    # Most metrics have no child, and asking for none through the public methods costs as much as an update.
+    if not metric._modules:
+        return []
+    return [each for each in metric.modules() if isinstance(each, Metric) and each is not metric]
+
+
+def syncs_the_stock_way(metric: Metric) -> bool:
+    return all(getattr(type(metric), name) is getattr(Metric, name) for name in ("sync", "_sync_dist", "_wrap_compute"))
+
+
+@contextmanager
+def computed_afresh(metrics: list[Metric], changes: Callable[[Metric], Mapping[str, Any]]) -> Iterator[None]:
+    """Compute with some attributes changed and no cache.
+
+    A cached value would be of the wrong scope, or make one rank skip the collectives that its peers issue.
+    """
+    originals = []
+    for each in metrics:
+        attributes, changed = vars(each), changes(each)
+        originals.append((attributes, changed, {name: attributes[name] for name in changed if name in attributes}))
+        attributes.update(changed, _computed=None)
+    try:
+        yield
+    finally:
+        for attributes, changed, original in originals:
+            for name in changed:
+                attributes.pop(name, None)
+            attributes.update(original, _computed=None)
+
+
+def kept_local(_: Metric) -> dict[str, Any]:
+    """The changes for `computed_afresh` that keep a metric to its rank."""
+    return {"_to_sync": False, _LOCAL_LOOK: True}
+
+
+@contextmanager
+def unchanged_afterwards(metrics: list[Metric]) -> Iterator[None]:
+    """Put the attributes back, such as the extremes that `MinMaxMetric` notes when it is computed."""
+    saved = [(vars(each), dict(vars(each))) for each in metrics]
+    # A stock `reset` empties its lists in place.
+    lists = [(each, list(each)) for attributes, _ in saved for each in attributes.values() if type(each) is list]
+    try:
+        yield
+    finally:
+        for attributes, original in saved:
+            attributes.clear()
+            attributes.update(original)
+        for live, items in lists:
+            live[:] = items
+
+
+@cache
+def base_attributes() -> frozenset[str]:
+    """The names that every metric has, whatever it measures."""
+
+    class Bare(Metric):
+        update = compute = lambda self: None
+
+    return frozenset(vars(Bare())) - {"_device", "_dtype"}

@@ -1,0 +1,187 @@
+"""The states that `add_state` declares: tensors and lists that a metric's own code works on."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ddp_metrics.inputs import describe, replicated_value
+from ddp_metrics.kernels.devices import CPU, transfer
+from ddp_metrics.state.base import BufferedState, State
+from ddp_metrics.state.parts import Declared, GatheredPart, NumberPart, Part, neutral
+
+Reduction: TypeAlias = str | Callable[..., Any] | None
+
+PACKED_REDUCTIONS = ("sum", "max", "min")
+FLOAT_ADVICE = "To hold floats, declare it with `torch.tensor(0.0)` rather than `torch.tensor(0)`."
+
+
+def declared_state(name: str, default: object, reduction: Reduction) -> State:
+    if not (reduction is None or callable(reduction) or reduction in (*PACKED_REDUCTIONS, "cat")):
+        raise ValueError(f'`dist_reduce_fx` must be "sum", "max", "min", "cat", a function or None, got {reduction!r}.')
+    if isinstance(default, Tensor):
+        return TensorState(name, default, reduction)
+    if not isinstance(default, list) or default:
+        raise ValueError(
+            f"The default of the state {name!r} must be a tensor or an empty list, got {describe(default)}."
+        )
+    if reduction in PACKED_REDUCTIONS:
+        raise ValueError(f'The state {name!r} is a list, so its `dist_reduce_fx` must be "cat", a function or None.')
+    return ListState(name, reduction)
+
+
+class TensorState(BufferedState):
+    """A float64 or int64 tensor. To its metric it behaves as a plain attribute does, whatever is assigned to it."""
+
+    def __init__(self, name: str, default: Tensor, reduction: Reduction) -> None:
+        self.name, self.reductions = name, {name: reduction}
+        is_packed = reduction in PACKED_REDUCTIONS and not default.is_complex()
+        device = default.device
+        if default.is_meta:
+            # Its values are unknown, so it gets the usual ones.
+            default = neutral(str(reduction) if is_packed else "sum", default.shape, default.is_floating_point(), CPU)
+        kind = (
+            torch.complex128 if default.is_complex() else torch.float64 if default.is_floating_point() else torch.int64
+        )
+        with torch.inference_mode(False):
+            self._default = default.detach().cpu().to(kind, copy=True)
+        self._default_here = self._default
+        self.declared = Declared.of(name, str(reduction), self._default) if is_packed else None
+        self._in_trace: Tensor | None = None
+        self.bind(self.blank(device))
+
+    def blank(self, device: torch.device) -> Tensor:
+        self._shape = self._default.shape
+        return transfer(self._default, device).reshape(-1)
+
+    def bind(self, data: Tensor) -> None:
+        super().bind(data)
+        if not is_compiling():
+            self._default_here = transfer(self._default, data.device)
+            self._hand_out_anew()
+
+    def default(self, name: str) -> Tensor:
+        return self._default.clone()
+
+    def reset(self) -> None:
+        self._assign(transfer(self._default if is_compiling() else self._default_here, self.data.device))
+
+    def read(self, name: str) -> Tensor:
+        if is_compiling():
+            return self.data.view(self._shape) if self._in_trace is None else self._in_trace
+        self.settle()
+        return self._live
+
+    def write(self, name: str, value: Any) -> None:
+        # `+=` has done its work by now.
+        if not is_compiling() and value is self._live:
+            return
+        if type(value) is not Tensor:
+            value = self._as_tensor(value)
+        if value.dtype is not self.data.dtype:
+            if self._default.dtype is torch.int64 and (value.is_floating_point() or value.is_complex()):
+                raise TypeError(f"The state {name!r} holds integers, and was assigned {value.dtype}. {FLOAT_ADVICE}")
+            value = transfer(value, self.data.device).to(self.data.dtype)
+        value = transfer(value.detach() if value.requires_grad else value, self.data.device)
+        if self._in_trace is None:
+            self._assign(value)
+        else:
+            self._in_trace = value.clone()
+
+    def open_trace(self) -> None:
+        """Until `close_trace`, a compiled update works on a copy, which it may change or replace at will."""
+        self._in_trace = self.data.view(self._shape).clone()
+
+    def close_trace(self) -> None:
+        value, self._in_trace = self._in_trace, None
+        assert value is not None
+        self._assign(value)
+
+    def snapshot(self) -> list[Part]:
+        copy = self.read(self.name).clone()
+        if self.declared is not None:
+            return [NumberPart(self.declared, copy)]
+        reduction = self.reductions[self.name]
+        return [GatheredPart(self.name, _sum_over_ranks if reduction == "sum" else reduction, copy, copy.device)]
+
+    def _as_tensor(self, value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return replicated_value(value, self.name)
+        try:
+            # Python's floats would be rounded to float32.
+            return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device=CPU)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"The state {self.name!r} holds a tensor, and was assigned {describe(value)}.") from None
+
+    def _assign(self, value: Tensor) -> None:
+        """Take a copy of `value`. Whoever holds the tensor that was read before keeps its old value."""
+        if is_compiling():
+            if value.shape == self._shape:
+                self.data.copy_(value.reshape(-1))
+                return
+        elif self.data.is_cpu and not torch.is_inference_mode_enabled():
+            self._live, self._shape, self.is_from_trace = value.clone(memory_format=_CONTIGUOUS), value.shape, False
+            self.data = self._live.view(-1)
+            return
+        elif value.shape == self._shape and not (self.data.is_cpu or self.is_from_trace):
+            # In place, so that a captured CUDA graph stays valid.
+            with torch.inference_mode(False):
+                self._live.data = self._live.clone()
+            self.data.copy_(value.reshape(-1))
+            self._hand_out_anew()
+            return
+        self._shape = value.shape
+        self.bind(value.reshape(-1).clone())
+
+    def _hand_out_anew(self) -> None:
+        with torch.inference_mode(False):
+            self._live = self.data.view(self._shape).detach()
+
+
+_CONTIGUOUS = torch.contiguous_format
+
+
+def _sum_over_ranks(stacked: Tensor) -> Tensor:
+    return stacked.sum(0)
+
+
+class ListState(State):
+    def __init__(self, name: str, reduction: Reduction) -> None:
+        self.name, self.reductions = name, {name: reduction}
+        self._items: Any = []
+        self._device = CPU
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def move(self, device: torch.device) -> None:
+        if device != self._device:
+            self._device, self._items = device, apply_to_collection(self._items, Tensor, transfer, device)
+
+    def default(self, name: str) -> list[Any]:
+        return []
+
+    def reset(self) -> None:
+        self._items = []
+
+    def read(self, name: str) -> Any:
+        return self._items
+
+    def write(self, name: str, value: Any) -> None:
+        if value is not self._items:
+            self._items = list(value) if isinstance(value, list) else value
+
+    def detach_from(self, start: int, *, to_cpu: bool) -> None:
+        """Free the items that an update has appended of their autograd graphs."""
+        for index in range(start, len(self._items) if isinstance(self._items, list) else 0):
+            self._items[index] = apply_to_collection(self._items[index], Tensor, Tensor.detach)
+            if to_cpu:
+                self._items[index] = apply_to_collection(self._items[index], Tensor, Tensor.cpu)
+
+    def snapshot(self) -> list[Part]:
+        copy = list(self._items) if isinstance(self._items, list) else self._items
+        return [GatheredPart(self.name, self.reductions[self.name], copy, self._device)]

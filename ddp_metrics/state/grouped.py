@@ -1,0 +1,138 @@
+"""A tally for each of a fixed set of groups. An update takes time for its own size, however many groups there are."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ddp_metrics.inputs import Operand, describe, integer_tensor, joint_shape, require_fit, weighted, whole_number
+from ddp_metrics.kernels import reference
+from ddp_metrics.kernels.devices import CPU, transfer, widest_dtype
+from ddp_metrics.state.parts import Keys, Part
+from ddp_metrics.state.tally import Commit, RowsPart, Tally
+
+MAX_GROUPS: Final = 1 << 20
+
+
+def checked_groups(groups: object) -> int | tuple[str, ...]:
+    if isinstance(groups, Integral):
+        return whole_number(groups, "groups", least=1, most=MAX_GROUPS)
+    if isinstance(groups, str) or not isinstance(groups, Sequence):
+        raise TypeError(f"`groups` must be a number of groups or a list of their names, got {describe(groups)}.")
+    if not 1 <= len(groups) <= MAX_GROUPS:
+        raise ValueError(f"`groups` must have between 1 and {MAX_GROUPS:,} names, got {len(groups):,}.")
+    seen: set[str] = set()
+    for name in groups:
+        if not isinstance(name, str):
+            raise TypeError(f"The names in `groups` must be strings, got {describe(name)}.")
+        if name in seen:
+            raise ValueError(f"`groups` has the name {name!r} twice.")
+        seen.add(name)
+    return tuple(groups)
+
+
+class GroupedTally(Tally):
+    """Three cells for each group, and three more that take in the ids out of range, which a GPU cannot refuse."""
+
+    is_vector = True
+
+    def __init__(self, groups: int | tuple[str, ...]) -> None:
+        self.labels, self._size = (None, groups) if isinstance(groups, int) else (groups, len(groups))
+        self._id_of = {name: index for index, name in enumerate(self.labels or ())}
+        self._step: tuple[Tensor, Tensor] | None = None
+        super().__init__()
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return {"groups": self._size if self.labels is None else list(self.labels)}
+
+    def blank(self, device: torch.device) -> Tensor:
+        return torch.zeros(3 * (self._size + 1), dtype=widest_dtype(device), device=device)
+
+    def reset(self) -> None:
+        self.settle()
+        self.data.zero_()
+
+    def totals(self) -> Tensor:
+        return self.data.view(-1, 3)[:-1]
+
+    def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
+        self.reset()
+        super().restore(values, keys)
+
+    def snapshot(self) -> list[Part]:
+        return [_without_strays(self.data.view(-1, 3))]
+
+    def step_snapshot(self) -> list[Part]:
+        rows = self.blank(self.device).view(-1, 3)
+        if self._step is not None:
+            ids, terms = self._step
+            rows.index_put_((transfer(ids, rows.device),), transfer(terms, rows.device).to(rows.dtype), accumulate=True)
+        return [_without_strays(rows)]
+
+    def prepare(self, value: Any, weight: Any, group: Any) -> Commit:
+        values, weights = weighted(value, weight)
+        ids = self._checked_ids(group, joint_shape(values, weights))
+        is_readable = isinstance(ids, Tensor) and ids.is_cpu and (isinstance(weights, float) or weights.is_cpu)
+        if isinstance(ids, Tensor) and is_readable and not is_compiling() and (stray := self._strays(ids)).any():
+            stray = stray & (torch.as_tensor(weights, device=CPU) > 0)
+            if stray.any():
+                first = ids.expand(stray.shape)[stray][0].item()
+                raise ValueError(f"`group` holds the id {first}, which is not between 0 and {self._size - 1}.")
+        self.pass_gate()
+        return partial(self._add, values, weights, ids)
+
+    def _checked_ids(self, group: Any, shape: torch.Size) -> int | Tensor:
+        if isinstance(group, str):
+            return self._id_of_name(group)
+        if isinstance(group, (int, Integral)):
+            return whole_number(group, "group", least=0, most=self._size - 1)
+        if isinstance(group, np.ndarray):
+            group = group.tolist() if group.dtype.kind in "UO" else torch.from_numpy(group.copy())
+        if isinstance(group, (list, tuple)):
+            if len(group) != (samples := shape[0] if shape else 1):
+                raise ValueError(
+                    f"`group` has {len(group)} names, and `value` has {samples} samples along its first dimension. "
+                    "Pass one name for each, with the samples' own losses rather than their mean."
+                )
+            numbers = [self._id_of_name(name) for name in group]
+            return torch.tensor(numbers, dtype=torch.int64, device=CPU).view(shape[:1] + (1,) * (len(shape) - 1))
+        ids = integer_tensor(group, "group").long()
+        if ids.numel() == 1 and (ids.ndim == 0 or shape.numel() == 1):
+            return ids.reshape(())
+        require_fit(ids, "group", shape)
+        return ids
+
+    def _id_of_name(self, name: object) -> int:
+        if not isinstance(name, str):
+            raise TypeError(f"A list for `group` must hold names, got {describe(name)}. Pass ids as a tensor.")
+        if name not in self._id_of:
+            raise ValueError(f"`group` is {name!r}, which is none of the groups {self.labels or self._size!r:.200}.")
+        return self._id_of[name]
+
+    def _strays(self, ids: Tensor) -> Tensor:
+        return (ids < 0) | (ids >= self._size)
+
+    def _add(self, value: Operand, weight: Operand, group: int | Tensor) -> None:
+        device = self.follow(value, weight, group)
+        terms = reference.terms(value, weight, self.skips_nonfinite, device)
+        ids = torch.full((), group, device=device) if isinstance(group, int) else transfer(group, device)
+        # Add up the elements that share an id first: a scatter with many repeats is slow on a GPU.
+        terms = terms.sum_to_size(3, *(ids.shape or [1] * (terms.ndim - 1))).reshape(3, ids.numel()).T
+        ids = ids.masked_fill(self._strays(ids), self._size).flatten()
+        # Unlike `index_add_`, this adds in a fixed order on a GPU.
+        self.data.view(-1, 3).index_put_((ids,), terms, accumulate=True)
+        self._step = ids, terms
+        self.log.note_update()
+
+
+def _without_strays(rows: Tensor) -> RowsPart:
+    """A copy of the groups' rows, with NaN for every sum and count if an id out of range had any weight."""
+    copy = rows[:-1].clone()
+    copy[:, :2].masked_fill_((rows[-1, 1:] != 0).any(), torch.nan)
+    return RowsPart(copy)

@@ -1,0 +1,168 @@
+"""A tally for each key that turns up."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ddp_metrics.inputs import Operand, describe, weighted
+from ddp_metrics.kernels import cpu
+from ddp_metrics.kernels.devices import CPU, transfer, widen, widest_dtype
+from ddp_metrics.kernels.dispatch import accumulate
+from ddp_metrics.kernels.reference import Mode
+from ddp_metrics.kernels.rows import KEEP, ROW, SETTINGS, STEP, TOTAL
+from ddp_metrics.state.parts import Keys, Part
+from ddp_metrics.state.tally import FIELDS, Commit, RowsPart, Tally
+
+MAX_KEYS: Final = 10_000
+
+
+def _indices(numbers: Sequence[int], device: torch.device) -> Tensor:
+    return transfer(torch.tensor(numbers, dtype=torch.int64, device=CPU), device)
+
+
+class _KeyedPart(RowsPart):
+    """A row for each of some sorted keys."""
+
+    needs_meeting = True
+
+    def __init__(self, rows: Tensor, keys: list[str]) -> None:
+        super().__init__(rows)
+        self._keys = keys
+
+    @property
+    def keys(self) -> list[str]:
+        return self._keys
+
+    def notes(self) -> list[str]:
+        return self._keys
+
+    def agree(self, notes: list[str]) -> None:
+        if notes != self._keys:
+            row_of = {key: row for row, key in enumerate(self._keys, 1)}
+            with_blank = torch.cat([self.rows.new_zeros(1, 3), self.rows])
+            self.rows = with_blank.index_select(0, _indices([row_of.get(key, 0) for key in notes], self.rows.device))
+            self._keys = notes
+
+    def absorb(self, other: Any) -> None:
+        union = sorted({*self._keys, *other.keys})
+        self.agree(union)
+        other.agree(union)
+        super().absorb(other)
+
+
+class KeyedTally(Tally):
+    """A row for each key. Rows outlive a reset, so that they are allocated once."""
+
+    is_vector = has_keys = True
+
+    def __init__(self) -> None:
+        self._row_of: dict[str, int] = {}
+        self._seen: dict[str, None] = {}
+        self._step_keys: list[str] = []
+        # Keys that a saved state brought do not count against the limit: all ranks' keys land on one.
+        self._most_keys = MAX_KEYS
+        super().__init__()
+
+    @property
+    def counts_an_interval(self) -> bool:
+        return False
+
+    @property
+    def is_mergeable_over_time(self) -> bool:
+        return False
+
+    def blank(self, device: torch.device, rows: int = 0) -> Tensor:
+        data = torch.zeros(rows or max(len(self._row_of), 1), ROW, dtype=widest_dtype(device), device=device)
+        data[:, KEEP].fill_(1.0)
+        return data.view(-1)
+
+    def reset(self) -> None:
+        self._seen, self._step_keys, self._most_keys = {}, [], MAX_KEYS
+        if len(self._row_of) > MAX_KEYS:
+            self._row_of = {}
+            self.bind(self.blank(self.device))
+        self.settle()
+        self.data.view(-1, ROW)[:, SETTINGS:].zero_()
+
+    def default(self, name: str) -> Tensor:
+        return torch.zeros(0, dtype=torch.float64, device=CPU)
+
+    def saved_length(self, keys: Keys) -> int:
+        return len(keys or ())
+
+    def write(self, name: str, value: Any) -> None:
+        """Replace a field, in the order of the sorted keys."""
+        incoming = widen(torch.as_tensor(value), self.device).reshape(-1)
+        if len(incoming) != len(self._seen):
+            raise ValueError(
+                f"A KeyedMean with {len(self._seen)} keys was given {len(incoming)} values for its state {name!r}. The "
+                "keys are no state of torchmetrics', so it cannot be in a compute group. Use `merge_state` instead."
+            )
+        self.settle()
+        column = self.data.view(-1, ROW)[:, TOTAL.start + FIELDS.index(name)]
+        column.index_copy_(0, _indices([self._row_of[key] for key in sorted(self._seen)], self.device), incoming)
+
+    def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
+        keys, self._seen = keys or [], {}
+        if self.data.is_meta:
+            self.move(CPU)
+        self.settle()
+        self._admit(keys)
+        self._most_keys = MAX_KEYS + len(keys)
+        totals = self.data.view(-1, ROW)[:, TOTAL].zero_()
+        rows = torch.stack([widen(values[name], self.device) for name in FIELDS], 1)
+        totals.index_copy_(0, _indices([self._row_of[key] for key in keys], self.device), rows)
+
+    def snapshot(self) -> list[Part]:
+        return self._parts(sorted(self._seen), TOTAL)
+
+    def step_snapshot(self) -> list[Part]:
+        return self._parts(sorted(self._step_keys), STEP)
+
+    def prepare(self, value: Any, weight: Any) -> Commit:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"`value` must be a dict of values by name, got {describe(value)}.")
+        room = self._most_keys - len(self._seen)
+        if len(value) > room and sum(key not in self._seen for key in value) > room:
+            raise ValueError(f"KeyedMean holds at most {MAX_KEYS:,} keys. For many numbered groups, use GroupedMean.")
+        entries = {}
+        for key, each in value.items():
+            if not isinstance(key, str):
+                raise TypeError(f"The keys of `value` must be strings, got {describe(key)}.")
+            try:
+                entries[key] = weighted(each, weight)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"For the key {key!r}: {error}") from None
+        self.pass_gate()
+        return partial(self._add, entries)
+
+    def _add(self, entries: dict[str, tuple[Operand, Operand]]) -> None:
+        self.follow(*[each for pair in entries.values() for each in pair])
+        self._admit(entries)
+        self._step_keys, mode = list(entries), Mode(self.skips_nonfinite)
+        for key, (value, weight) in entries.items():
+            start = self._row_of[key] * ROW
+            if not is_compiling() and self.cells is not None and cpu.takes(value, weight):
+                cpu.accumulate([self.cells[start:]], value, weight, mode)
+            else:
+                accumulate([self.data], value, weight, mode, start)
+        self.log.note_update()
+
+    def _admit(self, keys: Collection[str]) -> None:
+        for key in keys:
+            if key not in self._row_of:
+                self._row_of[key] = len(self._row_of)
+            self._seen[key] = None
+        # Doubling keeps a long trickle of new keys from copying the table each time.
+        if (lacking := len(self._row_of) - (rows := len(self.data) // ROW)) > 0:
+            self.bind(torch.cat([self.data, self.blank(self.device, max(lacking, rows))]))
+
+    def _parts(self, keys: list[str], columns: slice) -> list[Part]:
+        rows = _indices([self._row_of[key] for key in keys], self.device)
+        return [_KeyedPart(self.data.view(-1, ROW)[:, columns].index_select(0, rows), keys)]

@@ -1,0 +1,158 @@
+"""The state of the built-in metrics: a sum, a count and the number of non-finite values, with a fused `add`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Final
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ddp_metrics.inputs import Operand
+from ddp_metrics.kernels import paths
+from ddp_metrics.kernels.devices import CPU, leading_device, widen, widest_dtype
+from ddp_metrics.kernels.rows import KEEP, ROW, SETTINGS, STEP, TOTAL, cells_of
+from ddp_metrics.state.base import BufferedState, UpdateLog
+from ddp_metrics.state.parts import Keys, Packed, Part
+
+FIELDS: Final = ("sum", "count", "nonfinite")
+
+Commit = Callable[[], None]
+"""An update whose input has been checked. Calling it makes the change."""
+
+
+class RowsPart(Part):
+    """``[rows, 3]`` of the three fields, all of which add up."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+
+    def pack(self) -> Packed:
+        return Packed(sums=self.rows.reshape(-1))
+
+    def unpack(self, packed: Packed) -> None:
+        assert packed.sums is not None
+        self.rows = packed.sums.view(len(self.rows), 3)
+
+    def absorb(self, other: RowsPart) -> None:
+        self.rows = self.rows + widen(other.rows, self.rows.device)
+
+    def values(self) -> dict[str, Any]:
+        return dict(zip(FIELDS, self.rows.unbind(1), strict=True))
+
+
+class Tally(BufferedState):
+    """One row that `kernels.rows` describes. It is written in place, so that captured CUDA graphs stay valid.
+
+    The CPU path holds a raw pointer into it, so its memory never leaves this package: a read gives a copy.
+
+    Args:
+        keep: The share of the totals that survives an update.
+        is_running: Whether it spans reports and epochs, and so is not reset with them.
+        cells: The length of the buffer, for the kinds that keep more than the row.
+    """
+
+    reductions: Mapping[str, Any] = dict.fromkeys(FIELDS, "sum")
+    # What the kinds may differ in.
+    has_peak: ClassVar[bool] = False
+    has_history: ClassVar[bool] = False
+    is_vector: ClassVar[bool] = False
+    """Whether each row is a result of its own, rather than a share of one."""
+    has_keys: ClassVar[bool] = False
+    labels: Sequence[str] | None = None
+
+    def __init__(self, keep: float = 1.0, *, is_running: bool = False, cells: int = ROW) -> None:
+        self.keep, self.is_running, self._cells = keep, is_running, cells
+        self.skips_nonfinite = False
+        self.log = UpdateLog()
+        self.bind(self.blank(torch.get_default_device()))
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The arguments that decide what the fields mean. A saved or merged state must have the same."""
+        return {}
+
+    @property
+    def counts_an_interval(self) -> bool:
+        """Whether `count` is the weight of all updates since the last reset."""
+        return self.keep == 1
+
+    @property
+    def is_mergeable_over_time(self) -> bool:
+        """Whether adding up the fields of single updates gives a mean or a sum of them all."""
+        return self.keep == 1 or self.has_history
+
+    def blank(self, device: torch.device) -> Tensor:
+        data = torch.zeros(self._cells, dtype=widest_dtype(device), device=device)
+        data[KEEP].fill_(self.keep)
+        return data
+
+    def bind(self, data: Tensor) -> None:
+        super().bind(data)
+        is_on_host = not is_compiling() and data.is_cpu and type(data) is Tensor and paths.has_cpu_path
+        self.cells = cells_of(self.data) if is_on_host else None
+
+    def reset(self) -> None:
+        self.settle()
+        self.data[SETTINGS:].zero_()
+
+    def totals(self) -> Tensor:
+        """A view of the fields as ``[rows, 3]``."""
+        return self.data[TOTAL].view(1, 3)
+
+    def default(self, name: str) -> Tensor:
+        return torch.zeros(len(self.totals()), dtype=torch.float64, device=CPU)
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = next(values[name] for part in self.snapshot() if name in (values := part.values()))
+        return tensor.contiguous()
+
+    def write(self, name: str, value: Any) -> None:
+        incoming = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        if self.data.is_meta:
+            self.move(incoming.device)
+        self.settle()
+        field = self.field(name)
+        if incoming.numel() != field.numel():
+            raise ValueError(f"The state {name!r} has {field.numel()} elements, got shape {list(incoming.shape)}.")
+        field.copy_(widen(incoming, field.device).reshape(-1))
+
+    def field(self, name: str) -> Tensor:
+        """A view of one field."""
+        return self.totals()[:, FIELDS.index(name)]
+
+    def snapshot(self) -> list[Part]:
+        return [RowsPart(self.totals().clone())]
+
+    def step_snapshot(self) -> list[Part]:
+        """As if there had been no update but the latest."""
+        return [RowsPart(self.data[STEP].clone().view(1, 3))]
+
+    def mean_row(self) -> Tensor:
+        """A row that has all of its totals at `TOTAL`."""
+        return self.data
+
+    def make_room(self) -> None:
+        """Called before the row takes an update, if `has_history`."""
+
+    def saved_length(self, keys: Keys) -> int:
+        """The length of each field in a saved state."""
+        return len(self.totals())
+
+    def pass_gate(self) -> None:
+        if self.log.gate is not None:
+            self.log.gate()
+
+    def follow(self, *operands: Any) -> torch.device:
+        return follow([self], operands)
+
+
+def follow(tallies: Sequence[Tally], operands: Sequence[Operand]) -> torch.device:
+    """Bring the tallies to the input's device. They never leave an accelerator for the CPU: that is a host sync."""
+    device = leading_device(operands)
+    if device == CPU:
+        device = leading_device([each.data for each in tallies if not each.data.is_meta])
+    for each in tallies:
+        each.move(device)
+    return device
