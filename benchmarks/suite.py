@@ -1,4 +1,4 @@
-"""Measures update cost, logits speed, launch cost, sync overhead and step time. It also runs under torchrun."""
+"""Measures updates, collections, logits, launches, sync overhead and step time. It also runs under torchrun."""
 
 import argparse
 import json
@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from benchmarks import launch, logits, rank_check, sync, training, update
+from benchmarks import core, launch, logits, rank_check, sync, training, update
 from benchmarks.measure import Setting
 from benchmarks.results import Table, render
 from ddp_metrics.sync.loopback import host_store, init_group
 
 Benchmark = Callable[[Setting], Iterable[Table]]
 
-ALONE: dict[str, Benchmark] = {"update": update.run, "logits": logits.run, "launch": launch.run}
+ALONE: dict[str, Benchmark] = {"update": update.run, "core": core.run, "logits": logits.run, "launch": launch.run}
 ON_RANKS: dict[str, Benchmark] = {"sync": sync.run, "training": training.run}
 PARTS = [*ALONE, *ON_RANKS, "rank-check"]
 
@@ -81,8 +81,10 @@ def _tables(parts: Sequence[str], setting: Setting, is_main: bool) -> Iterator[T
     for part, benchmark in ALONE.items():
         if is_main and part in parts:
             yield from benchmark(setting)
+    on_cpu = Setting(torch.device("cpu"), setting.tiny)
+    if "core" in parts and not under_torchrun:
+        yield from _spawn(2, [core.on_ranks], on_cpu)
     if "rank-check" in parts and not under_torchrun:
-        on_cpu = Setting(torch.device("cpu"), setting.tiny)
         for size in rank_check.GROUP_SIZES[: setting.size(len(rank_check.GROUP_SIZES))]:
             yield from _spawn(size, [rank_check.on_ranks], on_cpu)
         yield rank_check.on_simulated_clients(on_cpu)

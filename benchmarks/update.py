@@ -57,10 +57,10 @@ def _means(setting: Setting) -> dict:
     return {name: kind(sync_on_compute=False).to(setting.device) for name, kind in kinds.items()}
 
 
-def _with_cpu_target(table: Table, setting: Setting, times: float) -> Table:
+def _with_cpu_target(table: Table, setting: Setting, times: float, goal: float | None = None) -> Table:
     if not setting.on_gpu:
         speedup = table.timings[STOCK].median / table.timings[OURS].median
-        table.targets.append(Target("speed-up over MeanMetric", speedup, "at least", times))
+        table.targets.append(Target("speed-up over MeanMetric", speedup, "at least", times, goal))
     return table
 
 
@@ -84,7 +84,7 @@ def _scalars(setting: Setting, loss: torch.Tensor, count: torch.Tensor) -> Table
     updates = {name: partial(update, loss, count) for name, (update, _) in contenders.items()}
     timings = race(updates, setting, rounds=21, calls=500)
 
-    table = _with_cpu_target(Table("update(loss, count)", timings), setting, 10)
+    table = _with_cpu_target(Table("update(loss, count)", timings), setting, 15, goal=20)
     if setting.on_gpu:
         launches = {name: _launches(update) for name, update in updates.items()}
         syncs = {name: _host_syncs(update) for name, update in updates.items()}
