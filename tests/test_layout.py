@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from tests.support.programs import ROOT
 
 LAYERS = [
-    {"demo", "testing", "checking"},
+    {"demo", "testing", "fresh_ranks"},
     {"lightning"},
     {"reporting"},
     {"training"},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Any, ClassVar, Concatenate, Final, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Final, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -245,11 +245,12 @@ class BuiltInMetric(ExactMetric):
 
     full_state_update = False
     _exact_member_class: ClassVar[type[ExactMember]] = BuiltInMember
-    _exact_member: BuiltInMember
 
-    sum: Tensor
-    count: Tensor
-    nonfinite: Tensor
+    if TYPE_CHECKING:
+        _exact_member: BuiltInMember
+        sum: Tensor
+        count: Tensor
+        nonfinite: Tensor
 
     def __init__(self, *, nonfinite: Literal["propagate", "skip"] = "propagate", **options: Any) -> None:
         if nonfinite not in ("propagate", "skip"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Final
 
@@ -98,15 +98,13 @@ class ExactMember(Member):
     def construct(self, arguments: dict[str, Any]) -> None:
         """A user's metric has no such states."""
 
-    def read(self, name: str) -> Any:
-        return self.state_of[name].read(name) if self.view is None else self.view.values[name]
-
     def write(self, name: str, value: Any) -> None:
         if self.view is not None:
             self.view.values[name] = value
-        else:
-            self.state_of[name].write(name, value)
-            self.log.cache, self._holds_restored_data = None, self._holds_restored_data or not self._is_updating
+            return
+        self.state_of[name].write(name, value)
+        if not self._is_updating:
+            self.log.cache, self._holds_restored_data = None, True
 
     @property
     def device(self) -> torch.device:
@@ -151,7 +149,7 @@ class ExactMember(Member):
         for state in self.states:
             state.restore(values, keys)
         if UPDATE_COUNT in values:
-            self.log.count = self.log.count_without_step = values[UPDATE_COUNT]
+            self.log.count = self.log.count_without_step = int(values[UPDATE_COUNT])
         self.log.cache, self._holds_restored_data = None, True
 
     def described(self, snapshot: Snapshot, updates: int) -> Snapshot:
@@ -171,7 +169,7 @@ class ExactMember(Member):
         if log.gate is not None:
             log.gate()
         self._follow(args, kwargs)
-        lengths = [len(each.read(each.name)) for each in self._lists]
+        lengths = [len(each.read(each.name)) for each in self._lists] if self._lists else ()
         count = 0 if is_traced else log.count
         traced = [each for each in self.declared if isinstance(each, TensorState)] if is_traced else ()
         for each in traced:
@@ -179,7 +177,7 @@ class ExactMember(Member):
         self._is_updating, self._step = True, None
         log.note_update()
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(False):
                 returned = update(*args, **kwargs)
             count += 1
         except RuntimeError as error:
@@ -193,8 +191,8 @@ class ExactMember(Member):
                 log.count = count
         for each in traced:
             each.close_trace()
-        for state, length in zip(self._lists, lengths, strict=True):
-            state.detach_from(length, to_cpu=self.metric.compute_on_cpu)
+        for index, length in enumerate(lengths):
+            self._lists[index].detach_from(length, to_cpu=self.metric.compute_on_cpu)
         return returned
 
     def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -211,6 +209,9 @@ class ExactMember(Member):
         if not is_compiling() and any(not each.is_meta for each in self.metric.buffers()):
             self.metric.to(device)
         self.move(device)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.metric(*args, **kwargs)
 
     def update_as_step(self, update: Callable[[], Any]) -> Any:
         """Update, and keep this batch's states apart for `step_value`."""
@@ -278,7 +279,7 @@ class ExactMember(Member):
             yield
         finally:
             for state in self.states:
-                state.restore(before.values(), before.keys)
+                state.restore(before.exact_values(), before.keys)
             if not is_compiling():
                 self.log.count, self.log.cache = count, None
 
@@ -423,10 +424,10 @@ class ExactMember(Member):
 
     def sync(self, group: Any, gather: Callable[..., list[Tensor]] | None) -> None:
         self.require_totals_count_once()
-        local, snapshot = self.plain_snapshot(), self.plain_snapshot()
+        local, snapshot = self.snapshot(), self.snapshot()
         start_reduction([snapshot], self.team().terms("sync()", route_through(group, gather), {"": self})).finish()
         self.restore(snapshot.values(), snapshot.keys)
-        self.set_unsynced((local.values(), local.keys))
+        self.set_unsynced((local.exact_values(), local.keys))
 
     def unsync(self) -> None:
         if self.unsynced is None:
@@ -455,7 +456,7 @@ class ExactMember(Member):
     def _absorb(self, theirs: Snapshot) -> None:
         merged = self.plain_snapshot()
         merged.absorb(theirs)
-        self.restore(merged.values(), merged.keys)
+        self.restore(merged.exact_values(), merged.keys)
 
     def merge(self, other: ExactMember) -> None:
         self._absorb(other.plain_snapshot())

@@ -79,7 +79,7 @@ class Feeding:
             self.update(args, kwargs)
         else:
             commits = self._prepare(args, kwargs)
-            values = {id(each.metric): each.metric(*args, **each.keywords_among(kwargs)) for _, each in self._unchecked}
+            values = {id(each.metric): each.call(args, each.keywords_among(kwargs)) for _, each in self._unchecked}
             for commit in commits:
                 commit()
         # Those that sync on step do so together. Each remembers its value, so that it need not sync again below.

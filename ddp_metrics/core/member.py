@@ -80,6 +80,11 @@ class Member(ABC):
     def prepare_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Commit:
         raise TypeError(f"{self.layout} cannot check an input apart from its update.")
 
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        # The stock `forward` sets the states aside, and loses them if the update raises.
+        with internals.unchanged_if_it_raises([self.metric, *self.inner_metrics]):
+            return self.metric(*args, **kwargs)
+
     def step_snapshot(self) -> Snapshot | None:
         """The states as if there had been no update but the latest, unless nobody has kept those."""
         return None

@@ -62,8 +62,9 @@ class ExactMetric(MetricHooks):
     is_differentiable = False
     _exact_member_class: ClassVar[type[ExactMember]] = ExactMember
 
-    name: str | None
-    transform: Callable[[Tensor], Tensor] | None
+    if TYPE_CHECKING:
+        name: str | None
+        transform: Callable[[Tensor], Tensor] | None
 
     def __init__(
         self,

@@ -33,7 +33,7 @@ def state_of(member: ExactMember, attributes: dict[str, Any]) -> dict[str, Any]:
             "arguments": member.construction(),
             "declared": [(each.name, each.default(each.name), each.reductions[each.name]) for each in member.declared],
             "persistent": dict(attributes["_persistent"]),
-            "states": snapshot.values(),
+            "states": snapshot.exact_values(),
             "keys": snapshot.keys,
             # A tensor, so that `map_location` moves it.
             "device": torch.empty(0, device=member.device),

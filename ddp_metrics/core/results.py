@@ -41,6 +41,9 @@ class Snapshot:
     def values(self) -> dict[str, Any]:
         return {name: value for part in self.parts for name, value in part.values().items()}
 
+    def exact_values(self) -> dict[str, Any]:
+        return {name: value for part in self.parts for name, value in part.exact_values().items()}
+
     @property
     def keys(self) -> Keys:
         return self.parts[0].keys if self.parts else None

@@ -45,7 +45,7 @@ def save(team: Team) -> dict[str, dict[str, Any]]:
                 f"{f'Member {key!r} ({kind})' if key else kind} {obstacle}, so it cannot be restored at another world "
                 "size. Keep it outside what you save."
             )
-    snapshots = team.global_snapshots("The global state")
+    snapshots = team.snapshots_to_save()
     return {key: _encoded(member, snapshots[key]) for key, member in team.members.items()}
 
 

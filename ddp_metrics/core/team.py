@@ -49,6 +49,13 @@ class Team(NamedTuple):
         self._require_totals_count_once()
         return self.reduced(call, {key: member.snapshot() for key, member in self.members.items()})
 
+    def snapshots_to_save(self) -> dict[str, Snapshot]:
+        self._require_totals_count_once()
+        snapshots = {key: member.snapshot() for key, member in self.members.items()}
+        for part in (part for snapshot in snapshots.values() for part in snapshot.parts):
+            part.keep_items()
+        return self.reduced("The global state", snapshots)
+
     def remember_step_values(self) -> None:
         snapshots = {key: each for key, member in self.members.items() if (each := member.step_snapshot())}
         for key, snapshot in self.reduced("The step value", snapshots, on_step=True).items():

@@ -26,7 +26,16 @@ class MetricHooks(Metric):
         *("device", "dtype", "update_called", "update_count", "last_computed", "_forward_cache", "_update_count"),
     ]
 
-    _exact_member: ExactMember
+    __jit_ignored_attributes__: ClassVar[list[str]] = [
+        *Metric.__jit_ignored_attributes__,
+        ATTRIBUTE,
+        "_tally",
+        "transform",
+    ]
+
+    # It also parses every annotation that it can see.
+    if TYPE_CHECKING:
+        _exact_member: ExactMember
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -103,8 +112,8 @@ class MetricHooks(Metric):
 
     def __getattr__(self, name: str) -> Any:
         member = self.__dict__.get(ATTRIBUTE)
-        if member is not None and name in member.state_of:
-            return member.read(name)
+        if member is not None and (state := member.state_of.get(name)) is not None:
+            return state.read(name) if member.view is None else member.view.values[name]
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -126,7 +135,7 @@ class MetricHooks(Metric):
         if given := {name: state_dict.pop(prefix + name) for name in member.state_of if prefix + name in state_dict}:
             keys = None if "keys" in member.state_of else state_dict.pop(prefix + "keys", None)
             # As in torchmetrics, a declared state that is not there stays as it is.
-            kept = {each.name: member.read(each.name) for each in member.declared}
+            kept = {each.name: each.read(each.name) for each in member.declared}
             member.restore(*member.checked_states({**kept, **given}, keys, f"The state dict of {member.layout}"))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Final
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
@@ -137,20 +138,40 @@ def kept_local(_: Metric) -> dict[str, Any]:
     return {"_to_sync": False, _LOCAL_LOOK: True}
 
 
-@contextmanager
-def unchanged_afterwards(metrics: list[Metric]) -> Iterator[None]:
-    """Put the attributes back, such as the extremes that `MinMaxMetric` notes when it is computed."""
+def _undoing(metrics: list[Metric]) -> Callable[[], None]:
+    """A function that puts the attributes back as they are now."""
     saved = [(vars(each), dict(vars(each))) for each in metrics]
     # A stock `reset` empties its lists in place.
     lists = [(each, list(each)) for attributes, _ in saved for each in attributes.values() if type(each) is list]
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for attributes, original in saved:
             attributes.clear()
             attributes.update(original)
         for live, items in lists:
             live[:] = items
+
+    return undo
+
+
+@contextmanager
+def unchanged_afterwards(metrics: list[Metric]) -> Iterator[None]:
+    """Put the attributes back, such as the extremes that `MinMaxMetric` notes when it is computed."""
+    undo = _undoing(metrics)
+    try:
+        yield
+    finally:
+        undo()
+
+
+@contextmanager
+def unchanged_if_it_raises(metrics: list[Metric]) -> Iterator[None]:
+    undo = _undoing([] if is_compiling() else metrics)
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise
 
 
 @cache

@@ -71,8 +71,9 @@ class MetricCheckpoint(Callback):
             )
         if (entry := self._to_load) is None:
             return
-        # A metric that was about to be reset is not in the checkpoint, and is no cause for a warning.
-        members = {path: member for path, member in members.items() if path in entry["metrics"]}
+        # A metric that was left out on purpose is no cause for a warning. An older checkpoint does not name those.
+        left_out = entry.get("left_out", members.keys() - entry["metrics"].keys())
+        members = {path: member for path, member in members.items() if path in entry["metrics"] or path not in left_out}
         saved.load(members, entry["metrics"], strict=False, warn=compat.warn_on_main)
         self._to_load = None
         self._logged = [members[path].metric for path in entry["logged"] if path in members]
@@ -117,6 +118,7 @@ class MetricCheckpoint(Callback):
         return {
             **saved.header(_SAVED_CLASS),
             "metrics": saved.save(Team(members, partial(collection_agenda, str, _SAVED_CLASS))),
+            "left_out": [path for path in metrics_of(trainer.lightning_module) if path not in members],
             "logged": [path for path, member in members.items() if id(member.metric) in logged],
             "unfinished": [path for path in by_hand if not self._has_epoch_ended and not members[path].is_running],
         }

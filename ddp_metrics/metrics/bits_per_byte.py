@@ -27,8 +27,10 @@ class BitsPerByte(BuiltInMetric):
     """
 
     higher_is_better = False
-    _tally: ByteTally
-    num_bytes: Tensor
+
+    if TYPE_CHECKING:
+        _tally: ByteTally
+        num_bytes: Tensor
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(**options)

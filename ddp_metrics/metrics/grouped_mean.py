@@ -37,7 +37,8 @@ class GroupedMean(BuiltInMetric):
     tensor([3., 5.], dtype=torch.float64)
     """
 
-    _tally: GroupedTally
+    if TYPE_CHECKING:
+        _tally: GroupedTally
 
     def __init__(self, groups: int | Sequence[str], **options: Unpack[Options]) -> None:
         self.groups = checked_groups(groups)

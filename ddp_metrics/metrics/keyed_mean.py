@@ -31,7 +31,8 @@ class KeyedMean(BuiltInMetric):
     {'aux': 0.5, 'ce': 2.0}
     """
 
-    _tally: KeyedTally
+    if TYPE_CHECKING:
+        _tally: KeyedTally
 
     def __init__(self, **options: Unpack[Options]) -> None:
         if options.get("dist_sync_fn") is not None:

@@ -27,7 +27,9 @@ class LogitsPerplexity(BuiltInMetric):
     """
 
     higher_is_better = False
-    _tally: Tally
+
+    if TYPE_CHECKING:
+        _tally: Tally
 
     def __init__(self, ignore_index: int | None = -100, **options: Unpack[Options]) -> None:
         self.ignore_index = checked_ignore_index(ignore_index)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
@@ -67,29 +68,34 @@ class TensorState(BufferedState):
         return self._default.clone()
 
     def reset(self) -> None:
-        self._assign(transfer(self._default if is_compiling() else self._default_here, self.data.device))
+        self._assign(
+            transfer(self._default if is_compiling() else self._default_here, self.data.device), is_compiling()
+        )
 
     def read(self, name: str) -> Tensor:
         if is_compiling():
             return self.data.view(self._shape) if self._in_trace is None else self._in_trace
-        self.settle()
+        if self.is_from_trace:
+            self.settle()
         return self._live
 
     def write(self, name: str, value: Any) -> None:
+        is_traced = is_compiling()
         # `+=` has done its work by now.
-        if not is_compiling() and value is self._live:
+        if not is_traced and value is self._live:
             return
-        if type(value) is not Tensor:
-            value = self._as_tensor(value)
-        if value.dtype is not self.data.dtype:
-            if self._default.dtype is torch.int64 and (value.is_floating_point() or value.is_complex()):
-                raise TypeError(f"The state {name!r} holds integers, and was assigned {value.dtype}. {FLOAT_ADVICE}")
-            value = transfer(value, self.data.device).to(self.data.dtype)
-        value = transfer(value.detach() if value.requires_grad else value, self.data.device)
-        if self._in_trace is None:
-            self._assign(value)
-        else:
+        data = self.data
+        if (
+            type(value) is not Tensor
+            or value.dtype is not data.dtype
+            or value.requires_grad
+            or value.device != data.device
+        ):
+            value = self._converted(value)
+        if is_traced and self._in_trace is not None:
             self._in_trace = value.clone()
+        else:
+            self._assign(value, is_traced)
 
     def open_trace(self) -> None:
         """Until `close_trace`, a compiled update works on a copy, which it may change or replace at will."""
@@ -98,7 +104,7 @@ class TensorState(BufferedState):
     def close_trace(self) -> None:
         value, self._in_trace = self._in_trace, None
         assert value is not None
-        self._assign(value)
+        self._assign(value, is_traced=True)
 
     def snapshot(self) -> list[Part]:
         copy = self.read(self.name).clone()
@@ -107,41 +113,36 @@ class TensorState(BufferedState):
         reduction = self.reductions[self.name]
         return [GatheredPart(self.name, _sum_over_ranks if reduction == "sum" else reduction, copy, copy.device)]
 
-    def _as_tensor(self, value: Any) -> Tensor:
-        if isinstance(value, Tensor):
-            return replicated_value(value, self.name)
+    def _converted(self, value: Any) -> Tensor:
         try:
-            # Python's floats would be rounded to float32.
-            return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device=CPU)
-        except (TypeError, ValueError, RuntimeError):
+            # By way of NumPy, since torch would round Python's floats to float32.
+            tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        except (TypeError, ValueError):
             raise TypeError(f"The state {self.name!r} holds a tensor, and was assigned {describe(value)}.") from None
+        if self.data.dtype is torch.int64 and (tensor.is_floating_point() or tensor.is_complex()):
+            raise TypeError(f"The state {self.name!r} holds integers, and was assigned {tensor.dtype}. {FLOAT_ADVICE}")
+        return transfer(replicated_value(tensor, self.name).detach(), self.data.device).to(self.data.dtype)
 
-    def _assign(self, value: Tensor) -> None:
+    def _assign(self, value: Tensor, is_traced: bool) -> None:
         """Take a copy of `value`. Whoever holds the tensor that was read before keeps its old value."""
-        if is_compiling():
-            if value.shape == self._shape:
-                self.data.copy_(value.reshape(-1))
-                return
-        elif self.data.is_cpu and not torch.is_inference_mode_enabled():
-            self._live, self._shape, self.is_from_trace = value.clone(memory_format=_CONTIGUOUS), value.shape, False
-            self.data = self._live.view(-1)
-            return
-        elif value.shape == self._shape and not (self.data.is_cpu or self.is_from_trace):
+        if not is_traced and self.data.is_cpu and not torch.is_inference_mode_enabled():
+            self._live = live = value.contiguous().clone()
+            self.data, self._shape, self.is_from_trace = live.flatten(), live.shape, False
+        elif value.shape != self._shape or (not is_traced and (self.data.is_cpu or self.is_from_trace)):
+            self._shape = value.shape
+            self.bind(value.reshape(-1).clone())
+        elif is_traced:
+            self.data.copy_(value.reshape(-1))
+        else:
             # In place, so that a captured CUDA graph stays valid.
             with torch.inference_mode(False):
                 self._live.data = self._live.clone()
             self.data.copy_(value.reshape(-1))
             self._hand_out_anew()
-            return
-        self._shape = value.shape
-        self.bind(value.reshape(-1).clone())
 
     def _hand_out_anew(self) -> None:
         with torch.inference_mode(False):
             self._live = self.data.view(self._shape).detach()
-
-
-_CONTIGUOUS = torch.contiguous_format
 
 
 def _sum_over_ranks(stacked: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class GroupedTally(Tally):
             return self._id_of_name(group)
         if isinstance(group, (int, Integral)):
             return whole_number(group, "group", least=0, most=self._size - 1)
-        if isinstance(group, np.ndarray):
+        if type(group) is np.ndarray:
             group = group.tolist() if group.dtype.kind in "UO" else torch.from_numpy(group.copy())
         if isinstance(group, (list, tuple)):
             if len(group) != (samples := shape[0] if shape else 1):

@@ -38,7 +38,6 @@ class Packed(NamedTuple):
 class Part(ABC):
     needs_meeting = False
     """Whether it cannot be packed until the ranks have exchanged their `notes`."""
-    needs_gather = False
 
     def notes(self) -> list[str]:
         """What the other ranks should know before packing."""
@@ -60,6 +59,13 @@ class Part(ABC):
 
     @abstractmethod
     def values(self) -> dict[str, Any]: ...
+
+    def exact_values(self) -> dict[str, Any]:
+        """With whatever else `State.restore` needs to bring this rank's state back to the bit."""
+        return self.values()
+
+    def keep_items(self) -> None:  # noqa: B027 - most parts have none
+        """Let a list stay the list that one process would have, as it must to be saved."""
 
     @property
     def keys(self) -> Keys:
@@ -191,16 +197,19 @@ def _unordered(keys: Tensor, reduction: str, is_floating: bool) -> Tensor:
 
 
 def _flip_negatives(bits: Tensor) -> Tensor:
-    return torch.where(bits < 0, bits ^ _HIGHEST, bits)
+    """Negative floats count the other way from negative integers, so this inverts all their bits but the sign."""
+    return torch.where(bits < 0, ~bits - _HIGHEST - 1, bits)
 
 
 class GatheredPart(Part):
     """A list, or a tensor with a reduction of its own, of which every rank needs all ranks' copies."""
 
-    needs_gather = True
-
     def __init__(self, name: str, reduction: str | Callable[..., Any] | None, value: Any, device: torch.device) -> None:
         self._name, self._reduction, self._value, self._device = name, reduction, value, device
+
+    def keep_items(self) -> None:
+        if isinstance(self._value, list):
+            self._reduction = None
 
     def pack(self) -> Packed:
         items = self._value if isinstance(self._value, list) else [self._value]
@@ -223,10 +232,11 @@ class GatheredPart(Part):
         return {self._name: self._value}
 
     def _reduced(self, items: list[Any]) -> Any:
+        # As in torchmetrics, a list that is reduced by "cat" becomes one tensor.
+        if self._reduction == "cat" and items and all(isinstance(each, Tensor) for each in items):
+            return torch.cat([torch.atleast_1d(each) for each in items])
         if isinstance(self._value, list):
             return self._reduction(items) if callable(self._reduction) and items else items
-        if self._reduction == "cat":
-            return torch.cat([torch.atleast_1d(each) for each in items])
         # An idle rank still has the default, which the others may have outgrown.
         stacked = torch.stack(torch.broadcast_tensors(*items))
         return self._reduction(stacked) if callable(self._reduction) else stacked

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from ddp_metrics.kernels.devices import widen
-from ddp_metrics.kernels.rows import AGE, NANS, PEAK, ROW, SIGN, STEP_NANS, STEP_PEAK, TOTAL
-from ddp_metrics.state.parts import Declared, NumberPart, Packed, Part
+from ddp_metrics.kernels.rows import AGE, FADE, NANS, PEAK, ROW, SIGN, STEP_NANS, STEP_PEAK, TOTAL
+from ddp_metrics.state.parts import Declared, Keys, NumberPart, Packed, Part
 from ddp_metrics.state.tally import RowsPart, Tally
+
+# No state can have this name.
+_AGE_NAME: Final = ".age"
 
 
 class WindowTally(Tally):
@@ -69,6 +72,9 @@ class _DecayingPart(RowsPart):
         faintest = torch.finfo(self.rows.dtype).tiny ** 0.5
         return RowsPart(self._faded(self.rows, (self._decay**self._age).clamp(min=faintest))).values()
 
+    def exact_values(self) -> dict[str, Any]:
+        return {**super().values(), _AGE_NAME: self._age}
+
     def with_age(self) -> Tensor:
         return torch.cat([self.rows[0], self._age])
 
@@ -81,6 +87,13 @@ class _DecayingPart(RowsPart):
 class DecayingTally(Tally):
     def snapshot(self) -> list[Part]:
         return [_DecayingPart(self.totals().clone(), self.data[AGE : AGE + 1].clone(), self.keep)]
+
+    def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
+        super().restore(values, keys)
+        if _AGE_NAME in values:
+            age = widen(values[_AGE_NAME], self.device)[0]
+            self.data[AGE].copy_(age)
+            self.data[FADE].copy_(self.keep**age)
 
     def write(self, name: str, value: Any) -> None:
         # The new value owes no decay, so the other fields pay theirs first.

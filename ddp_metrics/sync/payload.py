@@ -131,9 +131,11 @@ def reduce_with_function(parts: Sequence[Packed], gather: Callable[..., list[Ten
         highest = torch.stack(gather(torch.cat([transfer(one, device) for one in peaks]), group=group)).amax(0)
     gathered = []
     for items in (part.gathered for part in parts if part.gathered is not None):
-        # As in torchmetrics, a rank with no item sends an empty one.
-        rounds = [gather(item, group=group) for item in items or [torch.empty(0, device=device)]]
-        gathered.append([[item for item in rank if item.numel()] for rank in zip(*rounds, strict=True)])
+        lengths = [int(length) for length in gather(torch.tensor([len(items)], device=device), group=group)]
+        # Every rank must call the function equally often. As in torchmetrics, one with no item sends an empty tensor.
+        padding = (items[:1] or [torch.empty(0, device=device)]) * (max(lengths) - len(items))
+        rounds = [gather(item, group=group) for item in (*items, *padding)]
+        gathered.append([[each[rank] for each in rounds[:length]] for rank, length in enumerate(lengths)])
     return _cut(parts, ranks[:, :width].sum(0), highest, ranks[:, width:], gathered, [])
 
 
