@@ -63,9 +63,11 @@ class ExactMember(Member):
         """Whether every update keeps its batch's states apart, as a call does."""
         self.layout = f"{type(metric).__name__}()"
         self._lists: list[ListState] = []
-        self._device = torch.get_default_device()
+        self._device = _canonical(torch.get_default_device())
         self._step: Snapshot | None = None
-        self._is_updating = self._is_splitting = self._holds_restored_data = self._resets_at_once = False
+        self.inputs: tuple[Any, ...] | None = None
+        """Those of the update that is running."""
+        self._is_splitting = self._holds_restored_data = self._resets_at_once = False
         self._loaded_alone_at: int | None = None
 
     # States.
@@ -101,9 +103,8 @@ class ExactMember(Member):
     def write(self, name: str, value: Any) -> None:
         if self.view is not None:
             self.view.values[name] = value
-            return
-        self.state_of[name].write(name, value)
-        if not self._is_updating:
+        else:
+            self.state_of[name].write(name, value)
             self.log.cache, self._holds_restored_data = None, True
 
     @property
@@ -113,7 +114,7 @@ class ExactMember(Member):
     def move(self, device: torch.device) -> None:
         for state in self.states:
             state.move(device)
-        self._device, self.log.cache = device, None
+        self._device, self.log.cache = _canonical(device), None
         if not is_compiling():
             self.latest.value = map_tensors(
                 self.latest.value, lambda each: each if each.is_meta else transfer(each, device)
@@ -161,21 +162,26 @@ class ExactMember(Member):
 
     def update(self, update: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the metric's own `update`."""
-        if self._is_updating:
+        if self.inputs is not None:
             return update(*args, **kwargs)
         if self.keeps_steps and not self._is_splitting:
             return self.update_as_step(lambda: self.update(update, args, kwargs))
         log, is_traced = self.log, is_compiling()
         if log.gate is not None:
             log.gate()
-        self._follow(args, kwargs)
+        inputs = (*args, *kwargs.values()) if kwargs else args
+        if (device := _device_of(inputs)) is not None or self._device is not CPU:
+            self._follow(device)
         lengths = [len(each.read(each.name)) for each in self._lists] if self._lists else ()
         count = 0 if is_traced else log.count
         traced = [each for each in self.declared if isinstance(each, TensorState)] if is_traced else ()
         for each in traced:
             each.open_trace()
-        self._is_updating, self._step = True, None
-        log.note_update()
+        self.inputs, self._step = inputs, None
+        if is_traced:
+            log.note_update()
+        else:
+            log.count += 1
         try:
             with torch.set_grad_enabled(False):
                 returned = update(*args, **kwargs)
@@ -186,20 +192,20 @@ class ExactMember(Member):
                 raise TypeError(f"Floats were added to one of the integer states {names}. {FLOAT_ADVICE}") from error
             raise
         finally:
-            self._is_updating, log.cache = False, None
+            self.inputs = log.cache = None
             if not is_traced:
                 log.count = count
         for each in traced:
             each.close_trace()
-        for index, length in enumerate(lengths):
-            self._lists[index].detach_from(length, to_cpu=self.metric.compute_on_cpu)
+        if lengths:
+            for state, length in zip(self._lists, lengths, strict=True):
+                state.detach_from(length, to_cpu=self.metric.compute_on_cpu)
         return returned
 
-    def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        device = _device_of((*args, *kwargs.values()) if kwargs else args)
-        if device is None and self._device.type == "meta":
-            device = CPU
-        if device is None or device == self._device:
+    def _follow(self, device: torch.device | None) -> None:
+        if device is None:
+            device = CPU if self._device.type == "meta" else self._device
+        if device == self._device:
             return
         # One that holds a network stays where its user has put it, as in torchmetrics.
         if self._device.type == "meta" or not list(self.metric.parameters()):
@@ -500,6 +506,11 @@ class ExactMember(Member):
         if not is_compiling():
             self.claim_loaded_totals()
             self.log.set_gate(None)
+
+
+def _canonical(device: torch.device) -> torch.device:
+    """So that `is` tells the CPU."""
+    return CPU if device.type == "cpu" else device
 
 
 def _refuse_while_synced() -> None:

@@ -118,10 +118,12 @@ class MetricHooks(Metric):
 
     def __setattr__(self, name: str, value: Any) -> None:
         member = self.__dict__.get(ATTRIBUTE)
-        if member is not None and name in member.state_of:
-            member.write(name, value)
-        else:
+        if member is None or (state := member.state_of.get(name)) is None:
             super().__setattr__(name, value)
+        elif member.inputs is not None and member.view is None:
+            state.write_in_update(name, value, member.inputs)
+        else:
+            member.write(name, value)
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:  # type: ignore[override]
         """This rank's persistent states, which by default are none. To resume, use `global_state_dict`."""

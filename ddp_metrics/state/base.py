@@ -91,6 +91,10 @@ class State(ABC):
     def snapshot(self) -> list[Part]:
         """Copies, which no later update or reset changes."""
 
+    def write_in_update(self, name: str, value: Any, inputs: tuple[Any, ...]) -> None:
+        """`write` for the metric's own `update`, which was given `inputs`."""
+        self.write(name, value)
+
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
         for name in self.reductions:
             self.write(name, values[name])

@@ -59,8 +59,10 @@ class TensorState(BufferedState):
         return transfer(self._default, device).reshape(-1)
 
     def bind(self, data: Tensor) -> None:
-        super().bind(data)
+        super().bind(data.reshape(-1))
+        self._dtype_on_cpu = None
         if not is_compiling():
+            self._dtype_on_cpu = data.dtype if data.is_cpu else None
             self._default_here = transfer(self._default, data.device)
             self._hand_out_anew()
 
@@ -68,9 +70,7 @@ class TensorState(BufferedState):
         return self._default.clone()
 
     def reset(self) -> None:
-        self._assign(
-            transfer(self._default if is_compiling() else self._default_here, self.data.device), is_compiling()
-        )
+        self._assign(transfer(self._default if is_compiling() else self._default_here, self.data.device))
 
     def read(self, name: str) -> Tensor:
         if is_compiling():
@@ -80,22 +80,26 @@ class TensorState(BufferedState):
         return self._live
 
     def write(self, name: str, value: Any) -> None:
-        is_traced = is_compiling()
         # `+=` has done its work by now.
-        if not is_traced and value is self._live:
+        if is_compiling() or value is not self._live:
+            self._assign(self._converted(value))
+
+    def write_in_update(self, name: str, value: Any, inputs: tuple[Any, ...]) -> None:
+        """An update mostly assigns a new tensor, which on the CPU needs no copy."""
+        if is_compiling():
+            self._in_trace = self._converted(value).clone()
+        elif value is self._live:
             return
-        data = self.data
-        if (
-            type(value) is not Tensor
-            or value.dtype is not data.dtype
-            or value.requires_grad
-            or value.device != data.device
+        elif (
+            type(value) is Tensor
+            and value.dtype is self._dtype_on_cpu
+            and value.is_cpu
+            and not (value.requires_grad or value.is_inference() or id(value) in map(id, inputs))
+            and value._base is None  # noqa: SLF001 - torch has no public way to tell a view
         ):
-            value = self._converted(value)
-        if is_traced and self._in_trace is not None:
-            self._in_trace = value.clone()
+            self.data, self._live, self._shape = value, value, value.shape
         else:
-            self._assign(value, is_traced)
+            self.write(name, value)
 
     def open_trace(self) -> None:
         """Until `close_trace`, a compiled update works on a copy, which it may change or replace at will."""
@@ -104,7 +108,7 @@ class TensorState(BufferedState):
     def close_trace(self) -> None:
         value, self._in_trace = self._in_trace, None
         assert value is not None
-        self._assign(value, is_traced=True)
+        self._assign(value)
 
     def snapshot(self) -> list[Part]:
         copy = self.read(self.name).clone()
@@ -114,6 +118,8 @@ class TensorState(BufferedState):
         return [GatheredPart(self.name, _sum_over_ranks if reduction == "sum" else reduction, copy, copy.device)]
 
     def _converted(self, value: Any) -> Tensor:
+        if type(value) is Tensor and value.dtype is self.data.dtype and not value.requires_grad:
+            return transfer(value, self.data.device)
         try:
             # By way of NumPy, since torch would round Python's floats to float32.
             tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
@@ -123,16 +129,18 @@ class TensorState(BufferedState):
             raise TypeError(f"The state {self.name!r} holds integers, and was assigned {tensor.dtype}. {FLOAT_ADVICE}")
         return transfer(replicated_value(tensor, self.name).detach(), self.data.device).to(self.data.dtype)
 
-    def _assign(self, value: Tensor, is_traced: bool) -> None:
+    def _assign(self, value: Tensor) -> None:
         """Take a copy of `value`. Whoever holds the tensor that was read before keeps its old value."""
-        if not is_traced and self.data.is_cpu and not torch.is_inference_mode_enabled():
-            self._live = live = value.contiguous().clone()
-            self.data, self._shape, self.is_from_trace = live.flatten(), live.shape, False
-        elif value.shape != self._shape or (not is_traced and (self.data.is_cpu or self.is_from_trace)):
+        # `write_in_update` may have left data that is not flat.
+        fits = value.shape == self._shape and self.data.ndim == 1
+        if is_compiling() and fits:
+            self.data.copy_(value.reshape(-1))
+        elif not is_compiling() and self.data.is_cpu and not torch.is_inference_mode_enabled():
+            self._live = value.clone(memory_format=torch.contiguous_format)
+            self.data, self._shape, self.is_from_trace = self._live.flatten(), value.shape, False
+        elif is_compiling() or not fits or self.data.is_cpu or self.is_from_trace:
             self._shape = value.shape
             self.bind(value.reshape(-1).clone())
-        elif is_traced:
-            self.data.copy_(value.reshape(-1))
         else:
             # In place, so that a captured CUDA graph stays valid.
             with torch.inference_mode(False):
