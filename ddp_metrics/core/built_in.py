@@ -86,7 +86,7 @@ class BuiltInMember(ExactMember):
     def declare(self, state: State) -> None:
         if isinstance(state, Tally):
             self.tally, self.bundle = state, Bundle([state])
-            state.skips_nonfinite, self.log = self.skips_nonfinite, state.log
+            state.skips_nonfinite, self.states.log = self.skips_nonfinite, state.log
             self.bundled = state if type(self.metric).update is WeightedMetric.update else None
             self.is_running, self.counts_an_interval = (
                 state.is_running,
@@ -121,9 +121,9 @@ class BuiltInMember(ExactMember):
     def device(self) -> torch.device:
         return self.tally.device
 
-    def move_with_buffers(self, device: torch.device) -> None:
+    def follow(self, device: torch.device) -> None:
         # A tally never leaves an accelerator for the CPU, since that is a host sync.
-        super().move_with_buffers(self.device if device == CPU and self.device.type != "meta" else device)
+        super().follow(self.device if device == CPU and self.device.type != "meta" else device)
 
     # Updating.
 
@@ -132,21 +132,21 @@ class BuiltInMember(ExactMember):
             return self.bundle.prepare(*args, **kwargs)
         return _PREPARES[type(self.metric).update](self.metric, *args, **kwargs)
 
-    @property
-    def needs_splitting(self) -> bool:
-        return not self.checks_first and (bool(self.declared) or bool(self.inner_metrics))
+    def states_to_split(self) -> Sequence[State]:
+        # An update of a subclass may add to the tally many times or never. For those that age, only the last is a step.
+        return self.states.all if self.tally.keep == 1 else self.states.declared
 
     def step_snapshot(self) -> Snapshot | None:
-        if self.needs_splitting:
-            return super().step_snapshot()
-        # The update has left any further states alone, so they are as they are for any batch.
-        return self.described(Snapshot([*self.recorded_step_parts(), *self.plain_snapshot(self.declared).parts]), 1)
-
-    def recorded_step_parts(self) -> list[Any]:
-        return self.tally.step_snapshot()
+        batch, declared = self.own_update.batch, self.states.declared
+        if batch is not None and len(batch.parts) == len(declared):
+            batch.parts[:0] = self.tally.step_snapshot()
+        if not self.checks_first and ((snapshot := super().step_snapshot()) is not None or declared):
+            return snapshot
+        # A built-in update leaves any further states alone, so they are as they are for any batch.
+        return self.described(Snapshot([*self.tally.step_snapshot(), *self.states.snapshot(declared).parts]), 1)
 
     def step_value(self) -> Any:
-        if self._of_mean is None or self.metric.dist_sync_on_step:
+        if self._of_mean is None or not self.checks_first or self.metric.dist_sync_on_step:
             return super().step_value()
         self.has_shown_a_step, tally = True, self.tally
         if not is_compiling() and (cells := tally.cells) is not None and cells[STEP_COUNT]:
@@ -169,7 +169,7 @@ class BuiltInMember(ExactMember):
 
     def mean_row(self) -> Tensor:
         if self.tally.data.is_meta:
-            self.leave_meta()
+            self.states.leave_meta()
         return self.tally.mean_row()
 
     def _from_mean(self, mean: Tensor) -> Tensor:

@@ -124,10 +124,10 @@ class ExactMetric(MetricHooks):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulate, and return this batch's value: this rank's, or with `dist_sync_on_step` the global one."""
         member = self._exact_member
-        if member.needs_splitting:
-            member.update_as_step(lambda: self.update(*args, **kwargs))
-        else:
+        if member.checks_first:
             self.update(*args, **kwargs)
+        else:
+            member.update_as_step(lambda: self.update(*args, **kwargs))
         return member.step_value()
 
     def compute_async(self) -> PendingResult:
@@ -168,8 +168,8 @@ class ExactMetric(MetricHooks):
         """Take in another metric's states, or its `metric_state`, as those of another rank."""
         member = self._exact_member
         other = exact_member_of(incoming_state) if isinstance(incoming_state, Metric) else None
-        if isinstance(incoming_state, dict) and member.plain_snapshot().keys is None:
-            member.merge_values(member.checked_states(incoming_state, None, "The incoming state")[0])
+        if isinstance(incoming_state, dict) and member.states.snapshot().keys is None:
+            member.states.absorb_values(member.checked_states(incoming_state, None, "The incoming state")[0])
         elif other is not None and isinstance(incoming_state, type(self)) and member.can_merge(other):
             member.merge(other)
         else:
@@ -204,7 +204,7 @@ class ExactMetric(MetricHooks):
     def metric_state(self) -> dict[str, Any]:
         """Copies of this rank's states."""
         member = self._exact_member
-        values = member.plain_snapshot().values() if member.view is None else member.view.values
+        values = member.states.snapshot().values() if member.view is None else member.view.values
         copies: dict[str, Any] = map_tensors(values, lambda each: each.clone(memory_format=torch.contiguous_format))
         return copies
 
@@ -218,7 +218,7 @@ class ExactMetric(MetricHooks):
 
     @property
     def update_called(self) -> bool:
-        return self._exact_member.log.has_traced_update or self.update_count > 0
+        return self._exact_member.states.log.has_traced_update or self.update_count > 0
 
     def extra_repr(self) -> str:
         name = self._exact_member.given_name

@@ -25,21 +25,23 @@ def group_as_data(group: Any) -> tuple[Any, Any]:
 def state_of(member: ExactMember, attributes: dict[str, Any]) -> dict[str, Any]:
     plain = {name: each for name, each in attributes.items() if name not in _DERIVED and not isinstance(each, State)}
     plain["process_group"], group = group_as_data(attributes["process_group"])
-    snapshot = member.plain_snapshot()
+    snapshot = member.states.snapshot()
     return {
         **plain,
         KEY: {
             "version": VERSION,
             "arguments": member.construction(),
-            "declared": [(each.name, each.default(each.name), each.reductions[each.name]) for each in member.declared],
+            "declared": [
+                (each.name, each.default(each.name), each.reductions[each.name]) for each in member.states.declared
+            ],
             "persistent": dict(attributes["_persistent"]),
             "states": snapshot.exact_values(),
             "keys": snapshot.keys,
             # A tensor, so that `map_location` moves it.
             "device": torch.empty(0, device=member.device),
             "unsynced": member.unsynced,
-            "update_count": member.log.count,
-            "is_updated": member.log.has_traced_update,
+            "update_count": member.states.log.count,
+            "is_updated": member.states.log.has_traced_update,
             "loaded_alone_at": member.loaded_alone_at,
             "last_computed": member.latest.value,
             "transform": member.transform,
@@ -69,8 +71,8 @@ def revive(member: ExactMember, ours: dict[str, Any]) -> None:
     member.move(ours["device"].device)
     if not ours["device"].is_meta:
         member.restore(ours["states"], ours["keys"])
-    member.log.count = member.log.count_without_step = ours["update_count"]
-    member.log.has_traced_update = ours["is_updated"]
+    member.states.log.count = member.states.log.count_without_step = ours["update_count"]
+    member.states.log.has_traced_update = ours["is_updated"]
     member.set_unsynced(ours["unsynced"])
     member.loaded_alone_at = ours["loaded_alone_at"]
     member.latest, member.transform = Latest(ours["last_computed"]), ours["transform"]

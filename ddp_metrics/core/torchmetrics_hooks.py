@@ -47,10 +47,13 @@ class MetricHooks(Metric):
         member.read_signature()
         if member.checks_first:
             return update
+        own_update = member.own_update
 
         @wraps(update)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return member.update(update, args, kwargs)
+            if member.keeps_steps and not own_update.is_splitting and own_update.inputs is None:
+                return member.update_as_step(lambda: own_update.run(update, args, kwargs))
+            return own_update.run(update, args, kwargs)
 
         return wrapped
 
@@ -67,10 +70,10 @@ class MetricHooks(Metric):
     def _forward_cache(self) -> Any:
         # Lightning logs this on step. Working it out on demand makes it right after a plain `update` too.
         member, is_logged_on_step = self._exact_member, _is_logged_on_step()
-        if is_logged_on_step is False or not member.log.has_step:
+        if is_logged_on_step is False or not member.states.log.has_step:
             return None
         if is_logged_on_step:
-            member.keeps_steps = member.needs_splitting
+            member.keeps_steps = not member.checks_first
         return member.step_value()
 
     @_forward_cache.setter
@@ -81,7 +84,7 @@ class MetricHooks(Metric):
     def _update_count(self) -> int:
         member = self._exact_member
         return (
-            member.log.count
+            member.states.log.count
             if member.view is None or member.view.update_count is None
             else int(member.view.update_count)
         )
@@ -89,7 +92,7 @@ class MetricHooks(Metric):
     @_update_count.setter
     def _update_count(self, count: int) -> None:
         # Wrappers and compute groups set it along with the states.
-        log = self._exact_member.log
+        log = self._exact_member.states.log
         if count != log.count:
             log.count, log.count_without_step, log.cache = count, count, None
 
@@ -112,32 +115,36 @@ class MetricHooks(Metric):
 
     def __getattr__(self, name: str) -> Any:
         member = self.__dict__.get(ATTRIBUTE)
-        if member is not None and (state := member.state_of.get(name)) is not None:
+        if member is not None and (state := member.states.by_name.get(name)) is not None:
             return state.read(name) if member.view is None else member.view.values[name]
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         member = self.__dict__.get(ATTRIBUTE)
-        if member is None or (state := member.state_of.get(name)) is None:
+        if member is None or (state := member.states.by_name.get(name)) is None:
             super().__setattr__(name, value)
-        elif member.inputs is not None and member.view is None:
-            state.write_in_update(name, value, member.inputs)
+        elif member.view is not None:
+            member.view.values[name] = value
+        elif (inputs := member.own_update.inputs) is not None:
+            state.write_in_update(name, value, inputs)
         else:
-            member.write(name, value)
+            member.states.write(name, value)
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:  # type: ignore[override]
         """This rank's persistent states, which by default are none. To resume, use `global_state_dict`."""
         state = super().state_dict(destination, prefix, keep_vars)
-        if any(self._persistent.values()) and (keys := self._exact_member.plain_snapshot().keys) is not None:
+        if any(self._persistent.values()) and (keys := self._exact_member.states.snapshot().keys) is not None:
             state[prefix + "keys"] = keys
         return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         member = self._exact_member
-        if given := {name: state_dict.pop(prefix + name) for name in member.state_of if prefix + name in state_dict}:
-            keys = None if "keys" in member.state_of else state_dict.pop(prefix + "keys", None)
+        if given := {
+            name: state_dict.pop(prefix + name) for name in member.states.by_name if prefix + name in state_dict
+        }:
+            keys = None if "keys" in member.states.by_name else state_dict.pop(prefix + "keys", None)
             # As in torchmetrics, a declared state that is not there stays as it is.
-            kept = {each.name: each.read(each.name) for each in member.declared}
+            kept = {each.name: each.read(each.name) for each in member.states.declared}
             member.restore(*member.checked_states({**kept, **given}, keys, f"The state dict of {member.layout}"))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -37,6 +37,9 @@ def declared_state(name: str, default: object, reduction: Reduction) -> State:
 class TensorState(BufferedState):
     """A float64 or int64 tensor. To its metric it behaves as a plain attribute does, whatever is assigned to it."""
 
+    _live: Tensor
+    """What a read hands out: the data in its shape."""
+
     def __init__(self, name: str, default: Tensor, reduction: Reduction) -> None:
         self.name, self.reductions = name, {name: reduction}
         is_packed = reduction in PACKED_REDUCTIONS and not default.is_complex()
@@ -50,7 +53,7 @@ class TensorState(BufferedState):
         with torch.inference_mode(False):
             self._default = default.detach().cpu().to(kind, copy=True)
         self._default_here = self._default
-        self.declared = Declared.of(name, str(reduction), self._default) if is_packed else None
+        self.packed_as = Declared.of(name, str(reduction), self._default) if is_packed else None
         self._in_trace: Tensor | None = None
         self.bind(self.blank(device))
 
@@ -65,6 +68,10 @@ class TensorState(BufferedState):
             self._dtype_on_cpu = data.dtype if data.is_cpu else None
             self._default_here = transfer(self._default, data.device)
             self._hand_out_anew()
+
+    @property
+    def holds_integers(self) -> bool:
+        return self._default.dtype is torch.int64
 
     def default(self, name: str) -> Tensor:
         return self._default.clone()
@@ -112,8 +119,8 @@ class TensorState(BufferedState):
 
     def snapshot(self) -> list[Part]:
         copy = self.read(self.name).clone()
-        if self.declared is not None:
-            return [NumberPart(self.declared, copy)]
+        if self.packed_as is not None:
+            return [NumberPart(self.packed_as, copy)]
         reduction = self.reductions[self.name]
         return [GatheredPart(self.name, _sum_over_ranks if reduction == "sum" else reduction, copy, copy.device)]
 
@@ -125,7 +132,7 @@ class TensorState(BufferedState):
             tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         except (TypeError, ValueError):
             raise TypeError(f"The state {self.name!r} holds a tensor, and was assigned {describe(value)}.") from None
-        if self.data.dtype is torch.int64 and (tensor.is_floating_point() or tensor.is_complex()):
+        if self.holds_integers and (tensor.is_floating_point() or tensor.is_complex()):
             raise TypeError(f"The state {self.name!r} holds integers, and was assigned {tensor.dtype}. {FLOAT_ADVICE}")
         return transfer(replicated_value(tensor, self.name).detach(), self.data.device).to(self.data.dtype)
 
@@ -161,6 +168,7 @@ class ListState(State):
     def __init__(self, name: str, reduction: Reduction) -> None:
         self.name, self.reductions = name, {name: reduction}
         self._items: Any = []
+        self.packed_as: Declared | None = None
         self._device = CPU
 
     @property

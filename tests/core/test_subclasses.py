@@ -1,6 +1,6 @@
 """A subclass of a built-in metric has its own formula on every route, and may add states."""
 
-from math import sqrt
+from math import nan, sqrt
 
 import pytest
 import torch
@@ -132,3 +132,17 @@ def test_a_subclass_keeps_the_released_shape():
     plain, metric = dm.GroupedMean(1), OneGroup(1)
     assert [each(3.0, group=0).tolist() for each in (plain, metric)] == [[3], [6]]
     assert [each.tolist() for each in (metric.compute(), *local_values(metric).values())] == [[6]] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"), [(dm.MeanLoss, [3, nan, 7]), (dm.Maximum, [5, nan, 7]), (dm.Total, [6, 0, 7])]
+)
+def test_a_call_covers_all_that_an_update_adds_be_it_much_or_nothing(kind, values):
+    class Chunked(kind):
+        def update(self, chunks):
+            for chunk in chunks:
+                super().update(chunk)
+
+    metric = Chunked()
+    assert [metric(chunks).item() for chunks in ([5.0, 1.0], [], [7.0])] == pytest.approx(values, nan_ok=True)
+    assert (metric.totals(), metric.update_count) == ((13, 3, 0), 3)
