@@ -17,7 +17,7 @@ from ddp_metrics.core.metric import ExactMetric
 from ddp_metrics.core.results import Snapshot, Totals, map_tensors
 from ddp_metrics.inputs import Value, describe
 from ddp_metrics.kernels.cpu import STEP_COUNT, STEP_SUM
-from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.kernels.devices import CPU, transfer
 from ddp_metrics.state.base import State
 from ddp_metrics.state.bundle import Bundle
 from ddp_metrics.state.parts import Keys
@@ -158,14 +158,15 @@ class BuiltInMember(ExactMember):
     # Computing.
 
     def formula(self, *args: Any, **kwargs: Any) -> Any:
-        value = type(self.metric).compute(self.metric, *args, **kwargs)
-        return map_tensors(value, Tensor.detach) if self._has_own_formula else value
+        if not self._has_own_formula:
+            return type(self.metric).compute(self.metric)
+        # A tally stays where it was reduced, but a subclass's code expects all its tensors in one place.
+        assert self.view is not None
+        self.view.values.update({name: transfer(self.view.values[name], self.device) for name in self.tally.reductions})
+        return map_tensors(type(self.metric).compute(self.metric, *args, **kwargs), Tensor.detach)
 
-    def value_on_this_rank(self) -> Any:
-        if self.view is None:
-            return super().value_on_this_rank()
-        # Inside a subclass's `compute`, which it would otherwise call without end.
-        return self.evaluate_locally(self.snapshot(), lambda: self.built_in_class.compute(self.metric))  # type: ignore[attr-defined]
+    def inherited_formula(self) -> Any:
+        return self.built_in_class.compute(self.metric)  # type: ignore[attr-defined]
 
     def mean_row(self) -> Tensor:
         if self.tally.data.is_meta:
@@ -207,6 +208,11 @@ class BuiltInMember(ExactMember):
         if self.tally.is_mergeable_over_time:
             return super().obstacle_to_merging_batches
         return "its keys or its history do not add up over updates. For the mean of the latest, use WindowedMean."
+
+    @property
+    def obstacle_to_saving(self) -> str | None:
+        """A metric that a subclass holds is its user's to save."""
+        return self.unsavable_state()
 
     @property
     def saved_shape(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, as_torchmetrics_giv
 from ddp_metrics.core.team import Team, uncompiled
 from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.state.base import State
+from ddp_metrics.state.declared import TensorState
 from ddp_metrics.state.parts import Keys
 from ddp_metrics.sync.identity import Identity
 from ddp_metrics.sync.rank_check import Agenda
@@ -40,7 +41,10 @@ class View:
     def __init__(self, snapshot: Snapshot) -> None:
         self.values, self.keys = snapshot.values(), snapshot.keys
         self.update_count = self.values.pop(UPDATE_COUNT, None)
-        self.wants_reset = False
+        self.is_shared, self.local_update_count, self.wants_reset = False, snapshot.local_update_count, False
+        for name, value in self.values.items():
+            if type(value) is list:
+                self.values[name] = map_tensors(value, Tensor.clone)
 
 
 class ExactMember(Member):
@@ -59,7 +63,6 @@ class ExactMember(Member):
         self.keeps_steps = False
         """Whether every update keeps its batch's states apart, as a call does."""
         self.layout = f"{type(metric).__name__}()"
-        self._resets_at_once = False
         self._loaded_alone_at: int | None = None
 
     # States.
@@ -107,7 +110,7 @@ class ExactMember(Member):
             self.set_unsynced(None)
 
     def snapshot(self) -> Snapshot:
-        return self.described(self.states.snapshot(), self.states.log.count if self.reads_update_count else 0)
+        return self.described(self.states.snapshot(), self.states.log.count if not is_compiling() else 0)
 
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
         self.states.restore(values, keys)
@@ -115,6 +118,7 @@ class ExactMember(Member):
     def described(self, snapshot: Snapshot, updates: int) -> Snapshot:
         """With what `compute` may read beside the states."""
         snapshot.attributes = None if is_compiling() else dict(vars(self.metric))
+        snapshot.local_update_count = updates
         return snapshot.with_update_count(updates) if self.reads_update_count else snapshot
 
     # The latest batch's value.
@@ -176,11 +180,27 @@ class ExactMember(Member):
             value = apply_to_collection(value, (Tensor, float, int), self._transformed)
         return map_tensors(value, as_torchmetrics_gives)
 
+    def inherited_formula(self) -> Any:
+        """What a `compute` gets when it asks its own metric for the result by another route."""
+        raise RuntimeError(f"The `compute` of {self.layout} asks for its own result. Read the states instead.")
+
     def _transformed(self, number: Tensor | float) -> Tensor:
         assert self.transform is not None
         return torch.as_tensor(
             self.transform(number if isinstance(number, Tensor) else torch.tensor(number, dtype=torch.float64))
         )
+
+    def update_count_in_view(self) -> int:
+        assert self.view is not None
+        is_unreduced = self.view.update_count is None and self.view.is_shared
+        if is_unreduced or (self.states.log.has_traced_update and not is_compiling()):
+            cause = (
+                "out of sight, in code that is not its own" if is_unreduced else "but compiled updates are not counted"
+            )
+            raise RuntimeError(
+                f"The `compute` of {self.layout} reads `update_count`, {cause}. Count the updates in a state instead."
+            )
+        return self.view.local_update_count if self.view.update_count is None else int(self.view.update_count)
 
     def team(self) -> Team:
         return Team({"": self}, self._agenda)
@@ -218,14 +238,7 @@ class ExactMember(Member):
         is_cached = self.metric.compute_with_cache and not internals.is_kept_local(self.metric)
         if is_cached and "value" in (known := self.states.log.remembered()):
             return known["value"]
-        return uncompiled(lambda: self._compute_now(is_cached))
-
-    def _compute_now(self, is_cached: bool) -> Any:
-        self._resets_at_once = True
-        try:
-            value = self.team().values()[""]
-        finally:
-            self._resets_at_once = False
+        value = self.team().values()[""]
         if is_cached:
             self.states.log.remember("value", value)
         return value
@@ -234,7 +247,7 @@ class ExactMember(Member):
         return self.metric.compute_local()
 
     def value_on_this_rank(self) -> Any:
-        return self.evaluate_locally(self.snapshot(), self.formula)
+        return self.evaluate_locally(self.snapshot(), self.formula if self.view is None else self.inherited_formula)
 
     def over_all_ranks(self, call: str, formula: Callable[[], Any]) -> Any:
         """Another formula than `compute`, on the same states."""
@@ -253,7 +266,7 @@ class ExactMember(Member):
     def _evaluate(self, snapshot: Snapshot, formula: Callable[[], Any], *, is_global: bool, is_local: bool) -> Any:
         """Only a global result may leave its mark on the metric, and only a local one keeps inner metrics local."""
         outer, view = self.view, View(snapshot)
-        self.view = view
+        self.view, view.is_shared = view, not is_local and snapshot.is_of_several_ranks
         try:
             if is_compiling():
                 return formula()
@@ -265,8 +278,7 @@ class ExactMember(Member):
                     value = formula()
         finally:
             self.view = outer
-        if view.wants_reset and is_global and self._resets_at_once:
-            self.metric.reset()
+        snapshot.wants_reset = view.wants_reset and is_global
         return value
 
     # Syncing and merging.
@@ -307,18 +319,25 @@ class ExactMember(Member):
 
     @property
     def obstacle_to_saving(self) -> str | None:
-        if self.inner_metrics:
-            return "wraps other metrics"
+        return "wraps other metrics" if self.inner_metrics else self.unsavable_state()
+
+    def unsavable_state(self) -> str | None:
         obstacles = (
             unsavable_state(each.name, each in self.states.lists, each.reductions[each.name])
             for each in self.states.declared
         )
         return next(filter(None, obstacles), None)
 
+    @property
+    def declared_shapes(self) -> dict[str, torch.Size]:
+        return {
+            each.name: each.default(each.name).shape for each in self.states.declared if isinstance(each, TensorState)
+        }
+
     def checked_states(self, states: Mapping[str, Any], keys: Any, subject: str) -> tuple[dict[str, Any], Keys]:
         values = {}
         for name, default in ((each.name, each.default(each.name)) for each in self.states.declared):
-            values[name] = state = saved.checked_like(states, name, subject, default, may_grow=True)
+            values[name] = state = saved.checked_like(states, name, subject, default)
             if isinstance(default, Tensor) and default.dtype is torch.int64 and state.is_floating_point():
                 raise Mismatch(f"{subject} holds floats in the state {name!r}, which holds integers here.")
         return values, None

@@ -144,6 +144,11 @@ class Member(ABC):
         return {}
 
     @property
+    def declared_shapes(self) -> dict[str, torch.Size]:
+        """Those of the tensors that `add_state` was given."""
+        return {}
+
+    @property
     @abstractmethod
     def obstacle_to_saving(self) -> str | None:
         """Why one rank holding the reduced states is not as good as each holding its own, if it is not."""

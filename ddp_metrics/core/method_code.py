@@ -15,6 +15,10 @@ _TORCHMETRICS: Final = os.path.dirname(torchmetrics.__file__) + os.sep
 _UPDATE_COUNT_NAMES: Final = frozenset(("update_count", "_update_count", "update_called"))
 
 
+def is_from_torchmetrics(function: object) -> bool:
+    return isinstance(function, FunctionType) and function.__code__.co_filename.startswith(_TORCHMETRICS)
+
+
 class Reach(NamedTuple):
     functions: tuple[FunctionType, ...]
     """The method, and all of its class's that it may call."""
@@ -23,11 +27,14 @@ class Reach(NamedTuple):
 
     @property
     def is_all_from_torchmetrics(self) -> bool:
-        return all(each.__code__.co_filename.startswith(_TORCHMETRICS) for each in self.functions)
+        return all(map(is_from_torchmetrics, self.functions))
 
     @property
     def reads_update_count(self) -> bool:
-        return not self.names.isdisjoint(_UPDATE_COUNT_NAMES)
+        """Also in a function of their module that they call."""
+        called = [each.__globals__.get(name) for each in self.functions for name in self.names]
+        codes = [code for each in called if isinstance(each, FunctionType) for code in _within(each.__code__)]
+        return not _UPDATE_COUNT_NAMES.isdisjoint(self.names.union(*(code.co_names for code in codes)))
 
     def assigned_attributes(self) -> set[str]:
         codes = (code for function in self.functions for code in _within(function.__code__))

@@ -14,6 +14,7 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from ddp_metrics.core import old_pickles, pickles, saved
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.exact_member import ATTRIBUTE, ExactMember, exact_member_of
+from ddp_metrics.core.method_code import is_from_torchmetrics
 from ddp_metrics.core.options import check_sync_options
 from ddp_metrics.core.results import map_tensors
 from ddp_metrics.core.team import PendingResult
@@ -88,6 +89,14 @@ class ExactMetric(MetricHooks):
                 setattr(self, option, given)
         member.identity = new_identity(self, self.process_group, syncs=member.needs_identity)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if is_from_torchmetrics(cls.__new__):
+            raise TypeError(
+                f"{cls.__name__} is built on a class that only picks another by its arguments, so no instance would be "
+                "an ExactMetric. Build on the class for your task, such as BinaryAccuracy rather than Accuracy."
+            )
+
     def add_state(
         self,
         name: str,
@@ -132,7 +141,10 @@ class ExactMetric(MetricHooks):
 
     def compute_async(self) -> PendingResult:
         """Take a snapshot and start reducing it. The caller may update or reset at once."""
-        return PendingResult(self._exact_member.team().values_later(), lambda values: values[""])
+        member = self._exact_member
+        if member.view is not None:
+            return PendingResult(None, lambda _: member.inherited_formula())
+        return PendingResult(member.team().values_later(), lambda values: values[""])
 
     def compute_local(self) -> Any:
         """This rank's value, with no collective."""

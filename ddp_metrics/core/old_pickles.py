@@ -25,7 +25,7 @@ _GONE: Final[dict[str, dict[str, Any]]] = {
 }
 _OLD_ATTRIBUTES: Final = (
     *("_table", "_skip", "_latest", "_identity", "_keywords", "_unsynced", "_layout_text"),
-    *("_size", "_row_of", "_seen", "_step_keys", "_defaults", "_reductions", "_persistent"),
+    *("_defaults", "_reductions", "_persistent"),
 )
 # A row of a table had the three totals in these columns. These states had the first of them in further rows.
 _TOTALS: Final = slice(3, 6)
@@ -52,7 +52,8 @@ def converted_metric(state: dict[str, Any]) -> dict[str, Any]:
         rows = rows[[state["_row_of"][key] for key in keys]]
     elif further:
         rows = rows[:1]
-    attributes = {name: each for name, each in state.items() if name not in _OLD_ATTRIBUTES}
+    gone = {*_OLD_ATTRIBUTES, *(("_row_of", "_seen", "_step_keys") if keys is not None else ())}
+    attributes = {name: each for name, each in state.items() if name not in gone}
     attributes["process_group"], group = pickles.group_as_data(state["process_group"])
     built, _, copied = state["_identity"].partition(", copied at ")
     return {

@@ -46,9 +46,12 @@ class Reduction:
 
 
 def start_reduction(snapshots: Iterable[Snapshot], terms: Terms) -> Reduction:
+    snapshots = list(snapshots)
     parts, route = [part for snapshot in snapshots for part in snapshot.parts], terms.route
     if route is None:
         return Reduction(parts)
+    for snapshot in snapshots:
+        snapshot.is_of_several_ranks = route.gather is not None or route.group.size() > 1
     if route.gather is not None:
         # The function takes tensors as they are, so there is nothing to agree on but this rank's own shapes.
         for part in parts:

@@ -32,11 +32,16 @@ class Snapshot:
         self.parts = parts
         self.attributes = attributes
         """The metric's plain attributes at the time, for a formula that runs after later updates or a reset."""
+        self.local_update_count = 0
+        self.is_of_several_ranks = False
+        self.wants_reset = False
+        """Whether the formula has called `reset`. Only a caller that blocks honours that: later, it would lose data."""
 
     def with_update_count(self, updates: int) -> Snapshot:
         """Let the number of updates add up over the ranks too, as the state `UPDATE_COUNT`."""
-        part = NumberPart(_DECLARED_COUNT, torch.tensor(updates, device=CPU), may_grow=False)
-        return Snapshot([*self.parts, part], self.attributes)
+        part = NumberPart(_DECLARED_COUNT, torch.tensor(updates, device=CPU))
+        self.parts.append(part)
+        return self
 
     def values(self) -> dict[str, Any]:
         return {name: value for part in self.parts for name, value in part.values().items()}

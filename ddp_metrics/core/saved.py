@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
+import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from ddp_metrics.core.member import Member, Mismatch
@@ -52,8 +54,21 @@ def save(team: Team) -> dict[str, dict[str, Any]]:
 def _encoded(member: Member, snapshot: Snapshot) -> dict[str, Any]:
     # Copies, because saving a view would save all of the payload that it looks into.
     states = map_tensors(snapshot.values(), lambda each: each.detach().to(CPU, copy=True).contiguous())
-    kind = type(member.metric).__name__
-    return {**header(kind), "shape": member.saved_shape, "keys": snapshot.keys, "states": states}
+    states = apply_to_collection(states, np.generic, np.generic.item)
+    saved = {
+        **header(type(member.metric).__name__),
+        "shape": member.saved_shape,
+        "keys": snapshot.keys,
+        "states": states,
+    }
+    shapes = member.declared_shapes.items()
+    grown = {name: list(shape) for name, shape in shapes if _has_a_size(shape) and states[name].shape != shape}
+    return {**saved, "grown_from": grown} if grown else saved
+
+
+def _has_a_size(declared: torch.Size) -> bool:
+    """A scalar or an empty default takes its shape from the data."""
+    return len(declared) > 0 and declared.numel() > 0
 
 
 def _warn(message: str) -> None:
@@ -108,6 +123,11 @@ def _prepared(member: Member, saved: Mapping[str, Any], *, strict: bool) -> tupl
     if member.obstacle_to_saving:
         raise Mismatch(f"{kind} {member.obstacle_to_saving}, so it cannot be restored.")
     values, keys = member.checked_states(saved["states"], saved.get("keys"), f"The saved {kind}")
+    for name, shape in member.declared_shapes.items():
+        if _has_a_size(shape) and list(shape) != saved.get("grown_from", {}).get(name, list(values[name].shape)):
+            raise Mismatch(
+                f"The saved {kind} needs the shape {list(shape)} for its state {name!r}, got {describe(values[name])}."
+            )
     if UPDATE_COUNT in saved["states"]:
         values[UPDATE_COUNT] = int(checked_state(saved["states"], UPDATE_COUNT, f"The saved {kind}", shape=()))
     # Any error about the group comes now, while nothing has changed.
@@ -132,13 +152,13 @@ def checked_state(states: Mapping[str, Any], name: str, subject: str, *, shape: 
     return state
 
 
-def checked_like(states: Mapping[str, Any], name: str, subject: str, default: Any, *, may_grow: bool) -> Any:
+def checked_like(states: Mapping[str, Any], name: str, subject: str, default: Any) -> Any:
     """A state that `add_state` has declared. If it is missing or of another size, the metric has been changed."""
     state, wanted = states.get(name), "a list" if isinstance(default, list) else "a tensor"
     if not isinstance(state, list if isinstance(default, list) else Tensor):
         error = ValueError if name in states else Mismatch
         raise error(f"{subject} needs {wanted} as its state {name!r}, got {describe(state)}.")
-    if isinstance(state, Tensor) and state.shape != default.shape and not (may_grow and _has_grown(default, state)):
+    if isinstance(state, Tensor) and state.shape != default.shape and not _has_grown(default, state):
         raise Mismatch(
             f"{subject} needs the shape {list(default.shape)} for its state {name!r}, got {describe(state)}."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -12,7 +13,7 @@ from ddp_metrics.core.member import Member, unsavable_state, with_attributes
 from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, as_torchmetrics_gives, map_tensors
 from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.state.declared import PACKED_REDUCTIONS
-from ddp_metrics.state.parts import Declared, GatheredPart, Keys, NumberPart, Part
+from ddp_metrics.state.parts import Declared, GatheredPart, GrowingPart, Keys, Part
 
 
 def is_plain_stock(metric: Metric) -> bool:
@@ -46,7 +47,7 @@ class StockMember(Member):
             copy: Any = state.detach().clone() if isinstance(state, Tensor) else list(state)
             declared = self._declared.get(name)
             parts.append(
-                NumberPart(declared, copy) if declared else GatheredPart(name, reduction, copy, self.metric.device)
+                GrowingPart(declared, copy) if declared else GatheredPart(name, reduction, copy, self.metric.device)
             )
         snapshot = Snapshot(parts, dict(vars(self.metric)))
         return snapshot.with_update_count(self.metric.update_count) if self.reads_update_count else snapshot
@@ -73,11 +74,13 @@ class StockMember(Member):
         obstacles = (unsavable_state(name, isinstance(each[0], list), each[1]) for name, each in self._states.items())
         return next(filter(None, obstacles), None)
 
+    @property
+    def declared_shapes(self) -> dict[str, torch.Size]:
+        return {name: default.shape for name, (default, _) in self._states.items() if isinstance(default, Tensor)}
+
     def checked_states(self, states: Mapping[str, Any], keys: Any, subject: str) -> tuple[dict[str, Any], Keys]:
-        # Some start from a scalar or from nothing, and take their shape from the first update.
         return {
-            name: saved.checked_like(states, name, subject, default, may_grow=_has_no_size_yet(default))
-            for name, (default, _) in self._states.items()
+            name: saved.checked_like(states, name, subject, default) for name, (default, _) in self._states.items()
         }, None
 
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
@@ -95,7 +98,3 @@ class StockMember(Member):
     @loaded_alone_at.setter
     def loaded_alone_at(self, count: int | None) -> None:
         internals.mark_loaded_alone(self.metric, count)
-
-
-def _has_no_size_yet(default: Any) -> bool:
-    return isinstance(default, Tensor) and (default.ndim == 0 or default.numel() == 0)

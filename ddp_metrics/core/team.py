@@ -93,7 +93,7 @@ class Team(NamedTuple):
 
     def _start_values(self, *, blocks: bool) -> _Computation:
         self._require_totals_count_once()
-        computation = _Computation(self.members)
+        computation = _Computation(self.members, blocks=blocks)
         for route, members in self._by_route().items():
             means = {key: member for key, member in members.items() if member.from_mean is not None}
             snapshots = {key: member.snapshot() for key, member in members.items() if key not in means}
@@ -128,8 +128,8 @@ def _snapshot_of_means(members: Sequence[Member]) -> Snapshot:
 class _Computation:
     """The reductions of one `compute`, and the formulas that wait for them."""
 
-    def __init__(self, members: Mapping[str, Member]) -> None:
-        self._members, self._serial = members, next_serial()
+    def __init__(self, members: Mapping[str, Member], *, blocks: bool) -> None:
+        self._members, self._blocks, self._serial = members, blocks, next_serial()
         self.reductions: list[Reduction] = []
         self.devices: set[torch.device] = set()
         self._means: list[tuple[list[str], Snapshot]] = []
@@ -169,6 +169,8 @@ class _Computation:
         for key, snapshot in self._snapshots.items():
             if key not in values:
                 values[key] = members[key].evaluate(snapshot)
+            if snapshot.wants_reset and self._blocks:
+                members[key].metric.reset()
         for key, member in members.items():
             if not internals.is_kept_local(member.metric):
                 member.latest.offer(values[key], self._serial)
@@ -203,9 +205,9 @@ class PendingValues:
 class PendingResult:
     """What `compute_async` returns."""
 
-    def __init__(self, values: PendingValues, assemble: Callable[[dict[str, Any]], Any]) -> None:
-        self._values: PendingValues | None = values
-        self._assemble = assemble
+    def __init__(self, values: PendingValues | None, assemble: Callable[[dict[str, Any]], Any]) -> None:
+        self._values, self._assemble = values, assemble
+        self._result = assemble({}) if values is None else None
 
     def done(self) -> bool:
         """Whether `result` would return without waiting."""

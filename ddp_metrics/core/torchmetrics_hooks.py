@@ -83,11 +83,7 @@ class MetricHooks(Metric):
     @property
     def _update_count(self) -> int:
         member = self._exact_member
-        return (
-            member.states.log.count
-            if member.view is None or member.view.update_count is None
-            else int(member.view.update_count)
-        )
+        return member.states.log.count if member.view is None else member.update_count_in_view()
 
     @_update_count.setter
     def _update_count(self, count: int) -> None:
@@ -116,7 +112,9 @@ class MetricHooks(Metric):
     def __getattr__(self, name: str) -> Any:
         member = self.__dict__.get(ATTRIBUTE)
         if member is not None and (state := member.states.by_name.get(name)) is not None:
-            return state.read(name) if member.view is None else member.view.values[name]
+            if member.view is not None:
+                return member.view.values[name]
+            return state.read(name) if member.own_update.inputs is None else state.read_in_update(name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -32,8 +32,7 @@ def accumulate_each(tables: Sequence[Tensor], scalars: Sequence[tuple[Operand, O
     """Fold each pair of scalars into its own table. On a GPU, the launches grow only with the kinds of input."""
     device = tables[0].device
     alike: dict[object, list[int]] = {}
-    # A graph could not upload numbers, and replays its launches at no cost to the host.
-    is_batched = not is_compiling() and ACCUMULATE.on(device) is not None and not is_capturing(device)
+    is_batched = not is_compiling() and ACCUMULATE.on(device) is not None
     for index, pair in enumerate(scalars):
         kinds = tuple(_stackable_kind(each, device) for each in pair) if is_batched else (None,)
         alike.setdefault(index if None in kinds else kinds, []).append(index)
@@ -109,6 +108,11 @@ def _stackable_kind(operand: Operand, device: torch.device) -> object:
 def _stacked(scalars: list[Any], device: torch.device) -> Tensor:
     if _stackable_kind(scalars[0], device) is not float:
         return torch.stack([each.detach().reshape(()) for each in scalars])
+    if is_capturing(device):
+        if not all(isinstance(each, float) for each in scalars):
+            refuse_capture(device)
+        # A graph cannot upload them, and replays its launches at no cost to the host.
+        return torch.stack([widen(each, device) for each in scalars])
     numbers = [each if isinstance(each, float) else each.item() for each in scalars]
     return transfer(torch.tensor(numbers, dtype=torch.float64, device=CPU), device)
 

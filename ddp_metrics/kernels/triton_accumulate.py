@@ -44,7 +44,12 @@ def _destinations(tables: Sequence[Tensor], device: torch.device, is_eager: bool
     if len(tables) > FEW_TABLES and is_eager and (ADD_SCALARS.is_compiled or device.type == "cpu"):
         return [_Destination((tables[0],), address_list(tables, device), len(tables), MAX_SLOTS)]
     runs = [tuple(tables[start : start + MAX_SLOTS]) for start in range(0, len(tables), MAX_SLOTS)]
-    return [_Destination(run, None, len(run), 1 << (len(run) - 1).bit_length()) for run in runs]
+    # Padded with a table that no lane uses, so that a few variants serve every number.
+    slots = [1 if len(run) == 1 else max(FEW_TABLES, 1 << (len(run) - 1).bit_length()) for run in runs]
+    return [
+        _Destination(run + run[:1] * (size - len(run)), None, len(run), size)
+        for run, size in zip(runs, slots, strict=True)
+    ]
 
 
 def accumulate(

@@ -10,6 +10,7 @@ import triton
 from torch import Tensor
 from triton.runtime import JITFunction, driver
 
+from ddp_metrics.kernels.devices import is_capturing
 from ddp_metrics.kernels.paths import BuildError
 
 # The direct launch calls Triton's launcher as its `JITFunction.run` does. These versions are tested to agree.
@@ -47,7 +48,7 @@ class Launcher:
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             options = {"num_warps": warps, "enable_fp_fusion": self._fuse}
-            compiled = self._build(arguments, options) if self.is_compiled else None
+            compiled = self._build(device, arguments, options) if self.is_compiled else None
             self.kernel[(programs,)](*arguments, **options)
             if compiled is not None and IS_DIRECT:
                 active = driver.active
@@ -55,19 +56,21 @@ class Launcher:
                     *(compiled.run, compiled.function, compiled.packed_metadata, active.get_current_device()),
                     *(active.get_current_device, active.get_current_stream),
                     triton.knobs.runtime.launch_enter_hook.calls,
+                    # Freeing it would unload the function.
+                    compiled,
                 )
 
     def relaunch(self, device: torch.device, variant: Hashable, programs: int, arguments: tuple[Any, ...]) -> bool:
         """The direct launch, where a tensor may be given by its address. False if the ordinary one is needed."""
         if (built := self._built.get((device, variant))) is None:
             return False
-        run, function, metadata, built_on, current_device, current_stream, profilers = built
+        run, function, metadata, built_on, current_device, current_stream, profilers, _ = built
         if current_device() != built_on or profilers:
             return False
         run(programs, 1, 1, current_stream(built_on), function, metadata, None, None, None, *arguments)
         return True
 
-    def _build(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _build(self, device: torch.device, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Compile and load, apart from the launch, so that only a failure here retires the kernel."""
         try:
             compiled = self.kernel.warmup(*arguments, grid=(1,), **options)
@@ -76,5 +79,10 @@ class Launcher:
         except Exception as error:
             if isinstance(error, MemoryError) or "out of memory" in str(error):
                 raise
+            # Loading may be forbidden during a capture, and work at any other time.
+            if is_capturing(device):
+                raise ValueError(
+                    "A kernel had to be built during the capture of a CUDA graph. Make the same update once before it."
+                ) from error
             raise BuildError from error
         return compiled

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
 from torch import Tensor
 
 
@@ -30,7 +31,7 @@ def flat_values(results: Mapping[str, object]) -> dict[str, float]:
     flat: dict[str, float] = {}
     owners: dict[str, str] = {}
     for name, result in results.items():
-        value = result.tolist() if isinstance(result, Tensor) else result
+        value = result.tolist() if isinstance(result, (Tensor, np.ndarray)) else result
         if isinstance(value, (Mapping, list, tuple)):
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)
             found = flat_values({f"{name}/{key}": part for key, part in parts})

@@ -91,6 +91,10 @@ class State(ABC):
     def snapshot(self) -> list[Part]:
         """Copies, which no later update or reset changes."""
 
+    def read_in_update(self, name: str) -> Any:
+        """`read` for the metric's own `update`, which may change what it gets in place."""
+        return self.read(name)
+
     def write_in_update(self, name: str, value: Any, inputs: tuple[Any, ...]) -> None:
         """`write` for the metric's own `update`, which was given `inputs`."""
         self.write(name, value)

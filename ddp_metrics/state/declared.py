@@ -1,6 +1,6 @@
 """The states that `add_state` declares: tensors and lists that a metric's own code works on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from ddp_metrics.inputs import describe, replicated_value
 from ddp_metrics.kernels.devices import CPU, transfer
 from ddp_metrics.state.base import BufferedState, State
-from ddp_metrics.state.parts import Declared, GatheredPart, NumberPart, Part, neutral
+from ddp_metrics.state.parts import Declared, GatheredPart, GrowingPart, Keys, Part, neutral
 
 Reduction: TypeAlias = str | Callable[..., Any] | None
 
@@ -44,12 +44,16 @@ class TensorState(BufferedState):
         self.name, self.reductions = name, {name: reduction}
         is_packed = reduction in PACKED_REDUCTIONS and not default.is_complex()
         device = default.device
-        if default.is_meta:
+        if default.is_meta and default.dtype is torch.bool:
+            default = torch.full(default.shape, reduction == "min", device=CPU)
+        elif default.is_meta:
             # Its values are unknown, so it gets the usual ones.
             default = neutral(str(reduction) if is_packed else "sum", default.shape, default.is_floating_point(), CPU)
         kind = (
             torch.complex128 if default.is_complex() else torch.float64 if default.is_floating_point() else torch.int64
         )
+        # As integers, a mask would index.
+        kind = torch.bool if default.dtype is torch.bool and reduction != "sum" else kind
         with torch.inference_mode(False):
             self._default = default.detach().cpu().to(kind, copy=True)
         self._default_here = self._default
@@ -86,6 +90,8 @@ class TensorState(BufferedState):
             self.settle()
         return self._live
 
+    read_in_update = read
+
     def write(self, name: str, value: Any) -> None:
         # `+=` has done its work by now.
         if is_compiling() or value is not self._live:
@@ -94,7 +100,11 @@ class TensorState(BufferedState):
     def write_in_update(self, name: str, value: Any, inputs: tuple[Any, ...]) -> None:
         """An update mostly assigns a new tensor, which on the CPU needs no copy."""
         if is_compiling():
-            self._in_trace = self._converted(value).clone()
+            # No trace is open if it is `update` itself that was compiled.
+            if self._in_trace is None:
+                self.write(name, value)
+            else:
+                self._in_trace = self._converted(value).clone()
         elif value is self._live:
             return
         elif (
@@ -120,7 +130,7 @@ class TensorState(BufferedState):
     def snapshot(self) -> list[Part]:
         copy = self.read(self.name).clone()
         if self.packed_as is not None:
-            return [NumberPart(self.packed_as, copy)]
+            return [GrowingPart(self.packed_as, copy)]
         reduction = self.reductions[self.name]
         return [GatheredPart(self.name, _sum_over_ranks if reduction == "sum" else reduction, copy, copy.device)]
 
@@ -132,6 +142,8 @@ class TensorState(BufferedState):
             tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         except (TypeError, ValueError):
             raise TypeError(f"The state {self.name!r} holds a tensor, and was assigned {describe(value)}.") from None
+        if self.data.dtype is torch.bool and tensor.dtype is not torch.bool:
+            raise TypeError(f"The state {self.name!r} holds bools, and was assigned {tensor.dtype}.")
         if self.holds_integers and (tensor.is_floating_point() or tensor.is_complex()):
             raise TypeError(f"The state {self.name!r} holds integers, and was assigned {tensor.dtype}. {FLOAT_ADVICE}")
         return transfer(replicated_value(tensor, self.name).detach(), self.data.device).to(self.data.dtype)
@@ -191,6 +203,11 @@ class ListState(State):
     def write(self, name: str, value: Any) -> None:
         if value is not self._items:
             self._items = list(value) if isinstance(value, list) else value
+
+    def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
+        items = values[self.name]
+        is_elsewhere = isinstance(items, list) and items and getattr(items[0], "device", self._device) != self._device
+        self.write(self.name, apply_to_collection(items, Tensor, transfer, self._device) if is_elsewhere else items)
 
     def detach_from(self, start: int, *, to_cpu: bool) -> None:
         """Free the items that an update has appended of their autograd graphs."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any, Final
 
@@ -51,6 +52,7 @@ class _KeyedPart(RowsPart):
 
     def absorb(self, other: Any) -> None:
         union = sorted({*self._keys, *other.keys})
+        other = copy(other)
         self.agree(union)
         other.agree(union)
         super().absorb(other)
@@ -95,6 +97,9 @@ class KeyedTally(Tally):
 
     def saved_length(self, keys: Keys) -> int:
         return len(keys or ())
+
+    def read_in_update(self, name: str) -> Tensor:
+        return self.read(name)
 
     def write(self, name: str, value: Any) -> None:
         """Replace a field, in the order of the sorted keys."""

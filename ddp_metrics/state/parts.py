@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple, TypeAlias
+from contextlib import suppress
+from typing import Any, Final, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -93,83 +94,126 @@ class Declared(NamedTuple):
 
 
 class NumberPart(Part):
-    """A tensor that is summed, or of which an extreme is taken. It may have outgrown its declaration."""
+    """A tensor of its declared shape that is summed, or of which an extreme is taken. It stays where it was reduced."""
 
-    def __init__(self, declared: Declared, tensor: Tensor, *, may_grow: bool = True) -> None:
-        self._declared, self._tensor, self._may_grow = declared, tensor, may_grow
-        self._shape, self._is_floating = declared.shape, declared.is_floating
-
-    def notes(self) -> list[str]:
-        return [] if self._fits() else [json.dumps([self._tensor.shape, self._tensor.is_floating_point()])]
-
-    def agree(self, notes: list[str]) -> None:
-        self._may_grow = False
-        if notes:
-            shapes, floating = zip(*map(json.loads, notes), strict=True)
-            self._shape = self._common_shape([self._shape, *shapes])
-            self._is_floating |= any(floating)
-            self._tensor = self._tensor.expand(self._shape)
-            if self._is_floating and not self._tensor.is_floating_point():
-                self._tensor = self._tensor.to(torch.get_default_dtype())
+    def __init__(self, declared: Declared, tensor: Tensor) -> None:
+        self.declared, self.tensor = declared, tensor
 
     def pack(self) -> Packed:
-        mine, reduction = self._without_start(), self._declared.reduction
-        outgrown: list[Tensor] | None = [] if self._may_grow else None
-        if self._may_grow and not self._fits():
-            outgrown, mine = [mine], neutral(reduction, self._shape, self._is_floating, mine.device)
+        return self.packed(self.without_start())
+
+    def packed(self, tensor: Tensor) -> Packed:
         # A device without float64 would round the counts, so those go by way of the CPU.
-        flat = (mine if widest_dtype(mine.device) is torch.float64 else mine.cpu()).reshape(-1)
-        if reduction != "sum":
-            return Packed(peaks=_ordered(flat, reduction), outgrown=outgrown)
-        if not self._is_floating:
-            # In two halves, since float64 holds integers exactly only up to 2**53.
-            flat = torch.cat([flat.long() // _WORD, flat.long() % _WORD])
-        return Packed(sums=flat, outgrown=outgrown)
+        flat = (tensor if widest_dtype(tensor.device) is torch.float64 else tensor.cpu()).reshape(-1)
+        if self.declared.reduction != "sum":
+            return Packed(peaks=_ordered(flat, self.declared.reduction))
+        # In two halves, since float64 holds integers exactly only up to 2**53.
+        return Packed(sums=flat if flat.is_floating_point() else torch.cat([flat.long() // _WORD, flat.long() % _WORD]))
 
     def unpack(self, packed: Packed) -> None:
-        like = self._tensor
+        self.tensor = self.unpacked(packed, self.declared.is_floating).view(self.declared.shape)
+
+    def unpacked(self, packed: Packed, is_floating: bool) -> Tensor:
         if packed.peaks is not None:
-            flat = _unordered(packed.peaks, self._declared.reduction, self._is_floating)
-        else:
-            assert packed.sums is not None
-            flat = packed.sums
-            if not self._is_floating:
-                high, low = flat.long().view(2, len(flat) // 2).unbind()
-                flat = high * _WORD + low
-        self._tensor = transfer(flat, like.device).view(self._shape)
-        for each in packed.outgrown or ():
-            self._common_shape([self._tensor.shape, each.shape])
-            self._combine(each)
-        if self._declared.start is not None:
-            self._combine(self._declared.start)
-        if like.is_floating_point() and self._tensor.dtype is not like.dtype:
-            self._tensor = self._tensor.to(like.dtype)
+            return _unordered(packed.peaks, self.declared.reduction, is_floating)
+        assert packed.sums is not None
+        if is_floating:
+            return packed.sums
+        high, low = packed.sums.long().view(2, len(packed.sums) // 2).unbind()
+        return high * _WORD + low
 
     def absorb(self, other: NumberPart) -> None:
-        self._combine(other._without_start())
+        self.combine(other.without_start())
 
     def values(self) -> dict[str, Any]:
-        return {self._declared.name: self._tensor}
+        return {self.declared.name: self.tensor}
+
+    def without_start(self) -> Tensor:
+        start = self.declared.start
+        return self.tensor if start is None else self.tensor - transfer(start, self.tensor.device)
+
+    def combine(self, other: Tensor) -> None:
+        other = transfer(other, self.tensor.device)
+        if self.tensor.numel() and other.numel():
+            function = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[self.declared.reduction]
+            self.tensor = function(self.tensor, other)  # type: ignore[operator]
+        elif other.numel():
+            self.tensor = other
+
+
+class GrowingPart(NumberPart):
+    """One that a metric's own code works on. It may have taken another shape, and it comes back to its device.
+
+    A rank with a scalar, or with no data, takes the others' shape. Any other difference is refused: a histogram that
+    has grown by padding would broadcast to a wrong number.
+    """
+
+    def __init__(self, declared: Declared, tensor: Tensor) -> None:
+        super().__init__(declared, tensor)
+        self._is_agreed = False
+        self._sent_shape, self._sends_floats = declared.shape, declared.is_floating
+        self._could_stretch = 1 in declared.shape
+
+    def notes(self) -> list[str]:
+        return [] if self._fits() else [json.dumps([self.tensor.shape, self.tensor.is_floating_point()])]
+
+    def agree(self, notes: list[str]) -> None:
+        self._is_agreed = True
+        if notes:
+            shapes, floating = zip(*map(json.loads, notes), strict=True)
+            self._sent_shape, self._sends_floats = self._common_shape(shapes), self._sends_floats or any(floating)
+
+    def pack(self) -> Packed:
+        sent = mine = self.without_start()
+        outgrown: list[Tensor] | None = None if self._is_agreed else []
+        if not self._fits():
+            if not self._is_agreed:
+                outgrown = [mine]
+            if outgrown or not mine.numel():
+                sent = neutral(self.declared.reduction, self._sent_shape, self._sends_floats, mine.device)
+            else:
+                sent = (mine if mine.is_floating_point() or not self._sends_floats else mine.double()).expand(
+                    self._sent_shape
+                )
+        packed = self.packed(sent)._replace(outgrown=outgrown)
+        if not self._could_stretch:
+            return packed
+        # Whether this rank has data in the declared shape. All ranks learn it, so that all can refuse.
+        nothing = neutral(self.declared.reduction, torch.Size(), mine.is_floating_point(), mine.device)
+        return packed._replace(each=((mine != nothing).any() & (mine.shape == self.declared.shape)).reshape(1))
+
+    def unpack(self, packed: Packed) -> None:
+        like = self.tensor
+        self.tensor = transfer(self.unpacked(packed, self._sends_floats), like.device).view(self._sent_shape)
+        if packed.outgrown:
+            self._common_shape([each.shape for each in packed.outgrown])
+            for each in packed.outgrown:
+                self.combine(each)
+        if self.tensor.shape != self.declared.shape and packed.each is not None and packed.each.any():
+            self._refuse([self.declared.shape, self.tensor.shape])
+        if self.declared.start is not None:
+            self.combine(self.declared.start)
+        if like.is_floating_point() or (like.dtype is torch.bool and self.declared.reduction != "sum"):
+            self.tensor = self.tensor.to(like.dtype)
+        elif self.tensor.is_floating_point():
+            self.tensor = self.tensor.to(torch.get_default_dtype())
 
     def _fits(self) -> bool:
-        return self._tensor.shape == self._shape and self._tensor.is_floating_point() == self._is_floating
-
-    def _without_start(self) -> Tensor:
-        start = self._declared.start
-        return self._tensor if start is None else self._tensor - transfer(start, self._tensor.device)
-
-    def _combine(self, other: Tensor) -> None:
-        combine = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[self._declared.reduction]
-        self._tensor = combine(self._tensor, transfer(other, self._tensor.device))  # type: ignore[operator]
+        return self.tensor.shape == self._sent_shape and self.tensor.is_floating_point() == self._sends_floats
 
     def _common_shape(self, shapes: Sequence[Sequence[int]]) -> torch.Size:
-        try:
-            return torch.Size(torch.broadcast_shapes(*shapes))
-        except RuntimeError:
-            raise ValueError(
-                f"The state {self._declared.name!r} has shapes that do not broadcast on different ranks: "
-                f"{[list(shape) for shape in shapes]}. Declare it in its full shape, or keep a list."
-            ) from None
+        """That of the ranks which have changed theirs, stretched over the declared one."""
+        grown, declared = {tuple(shape) for shape in shapes if shape}, self.declared.shape
+        if len(grown) <= 1:
+            with suppress(RuntimeError):
+                return torch.Size(torch.broadcast_shapes(*grown, declared if declared.numel() else ()))
+        self._refuse([declared, *sorted(grown)])
+
+    def _refuse(self, shapes: Sequence[Sequence[int]]) -> NoReturn:
+        raise ValueError(
+            f"The state {self.declared.name!r} has different shapes on different ranks, among "
+            f"{[list(shape) for shape in shapes]}. Declare it in its full shape, or keep a list."
+        )
 
 
 def neutral(reduction: str, shape: torch.Size, is_floating: bool, device: torch.device) -> Tensor:

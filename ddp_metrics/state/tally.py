@@ -45,7 +45,7 @@ class RowsPart(Part):
 class Tally(BufferedState):
     """One row that `kernels.rows` describes. It is written in place, so that captured CUDA graphs stay valid.
 
-    The CPU path holds a raw pointer into it, so its memory never leaves this package: a read gives a copy.
+    The CPU path holds a raw pointer into it, so a read gives a copy, except inside a subclass's `update`.
 
     Args:
         keep: The share of the totals that survives an update.
@@ -107,6 +107,10 @@ class Tally(BufferedState):
     def read(self, name: str) -> Tensor:
         tensor: Tensor = next(values[name] for part in self.snapshot() if name in (values := part.values()))
         return tensor.contiguous()
+
+    def read_in_update(self, name: str) -> Tensor:
+        self.settle()
+        return self.field(name)
 
     def write(self, name: str, value: Any) -> None:
         incoming = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)

@@ -95,12 +95,11 @@ class DecayingTally(Tally):
             self.data[AGE].copy_(age)
             self.data[FADE].copy_(self.keep**age)
 
-    def write(self, name: str, value: Any) -> None:
-        # The new value owes no decay, so the other fields pay theirs first.
-        self.settle()
+    def field(self, name: str) -> Tensor:
+        # What is written there owes no decay, so the fields pay theirs first.
         self.totals().copy_(torch.stack(list(self.snapshot()[0].values().values()), 1))
         self.data[AGE].zero_()
-        super().write(name, value)
+        return super().field(name)
 
 
 class PeakTally(Tally):
@@ -139,4 +138,4 @@ class PeakTally(Tally):
 
     def _extremes(self, *cells: int) -> list[Part]:
         pairs = zip(self._declared, cells, strict=True)
-        return [NumberPart(declared, self.data[cell : cell + 1].clone(), may_grow=False) for declared, cell in pairs]
+        return [NumberPart(declared, self.data[cell : cell + 1].clone()) for declared, cell in pairs]

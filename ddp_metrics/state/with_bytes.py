@@ -44,10 +44,10 @@ class ByteTally(Tally):
         return self.data[_BYTES] if name == "num_bytes" else super().field(name)
 
     def snapshot(self) -> list[Part]:
-        return [*super().snapshot(), NumberPart(self._declared, self.data[_BYTES].clone(), may_grow=False)]
+        return [*super().snapshot(), NumberPart(self._declared, self.data[_BYTES].clone())]
 
     def step_snapshot(self) -> list[Part]:
-        return [*super().step_snapshot(), NumberPart(self._declared, self.data[_STEP_BYTES].clone(), may_grow=False)]
+        return [*super().step_snapshot(), NumberPart(self._declared, self.data[_STEP_BYTES].clone())]
 
     def _add(self, value: Operand, weight: Operand, num_bytes: Operand) -> None:
         device = self.follow(value, weight, num_bytes)

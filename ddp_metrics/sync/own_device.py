@@ -7,6 +7,8 @@ import torch
 from ddp_metrics.state.base import DEVICES_OF_STATES
 from ddp_metrics.sync.errors import SyncError
 
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+
 
 def own_device(kind: str) -> torch.device:
     """It raises rather than guess: if two ranks take the same GPU, NCCL refuses or hangs."""
@@ -21,10 +23,11 @@ def own_device(kind: str) -> torch.device:
         if len(used) == 1:
             return torch.device(kind, used[0])
     # One rank on each machine may take device 0 on trust, since no other does.
-    if int(os.environ.get("LOCAL_RANK", torch.distributed.get_rank())) == 0 and (not with_memory or 0 in with_memory):
+    local_rank = next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), torch.distributed.get_rank())
+    if int(local_rank) == 0 and (not with_memory or 0 in with_memory):
         return torch.device(kind, 0)
     raise SyncError(
         f"This metric is on the CPU, its process group needs a {kind} device, and nothing shows which of the {count} "
-        f"belongs to rank {torch.distributed.get_rank()}. Call `torch.{kind}.set_device(local_rank)`, pass "
-        "`device_id=` to `init_process_group`, or move the metric with `.to(device)`."
+        f"belongs to rank {torch.distributed.get_rank()}. Pass `device_id=` to `init_process_group`, or move the "
+        f"metric with `.to(device)`. For any device but 0, `torch.{kind}.set_device` is enough."
     )

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._dynamo.utils import counters
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -123,6 +124,7 @@ def compiled() -> None:
         for logits in batches:
             step(logits.clone(), target)
         require(metric.compute(), cross_entropy(2 * batches.flatten(0, 1).double(), target.repeat(5)))
+        require(counters["inductor"]["cudagraph_skips"], 0)
         print(mode)
 
 

@@ -111,6 +111,30 @@ def a_profiler_sees_launches(driver):
     return seen
 
 
+def variants_for_two_to_eight_members(driver):
+    before = len(driver.loaded)
+    for number in range(2, 9):
+        triton_accumulate.accumulate(TABLES[:number], torch.ones((), dtype=torch.uint8), 1.0, Mode(False), CPU, True)
+    return len(driver.loaded) - before
+
+
+def loaded_by_a_capture(driver):
+    """The kernels that `update_each` loads during a capture after its warm-up, and the error if one fails to load."""
+    metrics = MetricCollection({name: MeanLoss() for name in "abc"})
+    inputs = {name: (torch.ones((), dtype=torch.float16), index + 1) for index, name in enumerate(metrics)}
+    metrics.update_each(inputs)
+    before = len(driver.loaded)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("dispatch", "triton_launch"):
+            patch.setattr(f"ddp_metrics.kernels.{module}.is_capturing", lambda device: True)
+        metrics.update_each(inputs)
+        loaded = len(driver.loaded) - before
+        driver.fail_next("load", 900)
+        with pytest.raises(ValueError, match="during the capture"):
+            metrics.update(torch.ones((), dtype=torch.int32))
+    return loaded, paths.describe_path(CPU)
+
+
 def after_failures(driver):
     """For each way to fail: the error, the warnings, and the launches of the next update."""
     outcomes = {}
@@ -148,6 +172,13 @@ def after_failures(driver):
 
 
 if __name__ == "__main__":
-    parts = cached_and_ordinary, machine_code, a_profiler_sees_launches, after_failures
+    parts = (
+        cached_and_ordinary,
+        machine_code,
+        a_profiler_sees_launches,
+        variants_for_two_to_eight_members,
+        loaded_by_a_capture,
+        after_failures,
+    )
     stub = StubDriver()
     print(json.dumps({part.__name__: part(stub) for part in parts}))

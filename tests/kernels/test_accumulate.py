@@ -145,8 +145,8 @@ def test_a_collection_takes_one_launch_and_nothing_else(backend, monkeypatch):
     updates = [(backend.tensor(2.0), 3), (backend.tensor(torch.ones(4, 9))[:, 1:], backend.tensor(torch.ones(4, 1)))]
     launches = []
 
-    def count(launcher, device, variant, programs, warps, tables, *_):
-        launches.append(len(tables))
+    def count(launcher, device, variant, programs, warps, tables, listed, number, *_):
+        launches.append(number)
 
     monkeypatch.setattr("ddp_metrics.kernels.triton_launch.Launcher.__call__", count)
     monkeypatch.setattr("ddp_metrics.kernels.triton_launch.Launcher.relaunch", lambda *_: False)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import ddp_metrics as dm
 from ddp_metrics.kernels import address_lists, devices, paths
@@ -55,6 +56,7 @@ def test_a_compiled_update_reads_nothing_that_a_cuda_graph_would_freeze(kind):
 @pytest.mark.parametrize("weight_on", [None, "number", "cpu", "cuda"])
 def test_reduce_overhead_sees_each_step(weight_on):
     torch._dynamo.reset()
+    counters.clear()
     metrics = dm.MetricCollection({f"m{index}": dm.MeanLoss() for index in range(9)}).cuda()
     step = torch.compile(lambda loss, weight: metrics.update(loss * 2, weight) or loss + 1, mode="reduce-overhead")
     weights = {None: [1] * 6, "number": [3] * 6}.get(weight_on, range(1, 7))
@@ -62,6 +64,8 @@ def test_reduce_overhead_sees_each_step(weight_on):
         given = torch.tensor(weight, device=weight_on) if weight_on in ("cpu", "cuda") else weight_on and weight
         step(torch.tensor(float(loss), device="cuda"), given)
     assert metrics["m8"].totals() == (sum(2 * loss * weight for loss, weight in enumerate(weights)), sum(weights), 0)
+    # Only a tensor on the CPU is a reason to run without graphs.
+    assert weight_on == "cpu" or not counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.gpu

@@ -30,6 +30,14 @@ def test_the_kernels_compile_for_sm_80_and_sm_90(stub):
     assert stub["machine_code"] == [[sm, *each] for sm in (80, 90) for each in [(0, 0), (1, 0), (0, 4), (0, 4)]]
 
 
+def test_a_varying_number_of_members_compiles_once(stub):
+    assert stub["variants_for_two_to_eight_members"] == 1
+
+
+def test_a_capture_needs_no_kernel_beyond_its_warm_up_and_retires_none(stub):
+    assert stub["loaded_by_a_capture"] == [0, "Triton kernels"]
+
+
 def test_a_profiler_still_sees_each_launch(stub):
     if not stub["cached_and_ordinary"]["is_direct"]:
         pytest.skip("this Triton always takes the ordinary launch")

@@ -100,3 +100,14 @@ def test_what_came_before_the_fit_is_not_in_the_first_interval(tmp_path):
     module.metrics.update(100.0, group=0)
     trainer(callbacks=[StepReport("metrics", 1)], logger=logger).fit(module, own_batches([(1.0, 1)]))
     assert read_scalars(tmp_path)["train/loss"] == [(1, 1)]
+
+
+def test_the_communicator_is_made_when_training_starts(monkeypatch):
+    warmed = []
+    monkeypatch.setattr(
+        "ddp_metrics.reporting.intervals.Intervals.warm_up", lambda _: warmed.append(fitter.global_step)
+    )
+    module, fitter = Idle(), trainer(callbacks=[StepReport("loss", every=1)])
+    module.loss = MeanLoss()
+    fitter.fit(module, own_batches([0, 0]))
+    assert warmed == [0]

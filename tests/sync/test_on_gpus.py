@@ -13,6 +13,7 @@ from ddp_metrics.sync.loopback import LOOPBACK, host_store
 from ddp_metrics.sync.rendezvous import Rendezvous
 from tests.support.programs import python
 from tests.support.simulated_cuda.child import on_simulated_ranks
+from tests.support.specimens import SPECIMENS
 from tests.support.watch import collectives
 
 
@@ -47,6 +48,23 @@ def reduce_from_the_cpu(rank, clue):
 @pytest.mark.parametrize("clue", ["set_device", "bound", "metric", "memory", "group"])
 def test_states_on_the_cpu_go_to_the_ranks_own_gpu(clue):
     assert on_simulated_ranks(2, with_no_set_device, clue) == [({"ours": 3, "list": [1, 2]}, [1, 2])] * 2
+
+
+def compute_from_the_cpu(rank):
+    torch.cuda.set_device(rank)
+    metrics = {kind: each.feed(each.build(), [1, 2] * rank) for kind, each in SPECIMENS.items()}
+    own = SPECIMENS["BitsPerByte"].feed(BytesPerToken(), [1] * rank)
+    return {kind: metric.compute() for kind, metric in metrics.items()}, own.compute()
+
+
+class BytesPerToken(dm.BitsPerByte):
+    def compute(self):
+        return (self.num_bytes / self.count * torch.ones(1, device=self.device))[0]
+
+
+def test_every_metric_reduces_from_the_cpu_under_nccl():
+    expected = {kind: pytest.approx(each.expected([[1, 2]])) for kind, each in SPECIMENS.items()}
+    assert on_simulated_ranks(2, compute_from_the_cpu) == [(expected, 4)] * 2
 
 
 def test_with_no_clue_to_its_gpu_a_rank_says_so():
@@ -102,6 +120,18 @@ def test_a_report_waits_for_work_that_was_queued_late_and_for_none_after(late):
         has_waited = training.query()
         torch.cuda.synchronize()
     assert ([report.values["late"] for report in reports], has_waited) == ([10, 70], False)
+
+
+@pytest.mark.gpu
+def test_a_result_may_be_asked_for_on_another_stream():
+    metric, other = dm.Total(), torch.cuda.Stream()
+    for value in (1.0, 7.0):
+        metric.reset()
+        keep_the_gpu_busy()
+        metric.update(torch.full((), value, device="cuda"))
+        pending = metric.compute_async()
+        with torch.cuda.stream(other):
+            assert (pending.result() * 2).item() == 2 * value
 
 
 def test_a_waiting_rank_leaves_the_store_to_other_threads():
