@@ -92,6 +92,7 @@ class BuiltInMember(ExactMember):
                 state.is_running,
                 state.counts_an_interval and not state.is_running,
             )
+            self.shows_totals_on_step = state.is_running or state.keep != 1
             arguments = self.settings or {name: getattr(self.metric, name) for name in self._argument_names()}
             self.settings = {**arguments, **state.shape}
         elif self.tally.reductions.keys() & state.reductions.keys():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, Final
 
 import torch
@@ -25,6 +27,7 @@ from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.state.base import State
 from ddp_metrics.state.declared import TensorState
 from ddp_metrics.state.parts import Keys
+from ddp_metrics.sync.groups import global_rank, rank_and_size
 from ddp_metrics.sync.identity import Identity
 from ddp_metrics.sync.rank_check import Agenda
 
@@ -63,6 +66,7 @@ class ExactMember(Member):
         self.keeps_steps = False
         """Whether every update keeps its batch's states apart, as a call does."""
         self.layout = f"{type(metric).__name__}()"
+        self._has_warned_of_local_steps = False
         self._loaded_alone_at: int | None = None
 
     # States.
@@ -147,10 +151,36 @@ class ExactMember(Member):
         return self.states.all
 
     def step_snapshot(self) -> Snapshot | None:
-        batch, self.own_update.batch = self.own_update.batch, None
+        batch = self.own_update.batch
+        if self.keeps_steps:
+            # It is wanted again, and a reduction or a formula may change it.
+            batch = batch and Snapshot(deepcopy(batch.parts))
+        else:
+            self.own_update.batch = None
         if batch is None and self.states.log.count == 1 and not self.states.holds_restored_data:
             batch = self.states.snapshot()
         return None if batch is None else self.described(batch, 1)
+
+    @property
+    def has_global_steps(self) -> bool:
+        return not self.inner_metrics and self.states.add_up_over_batches
+
+    def snapshot_to_log(self) -> Snapshot | None:
+        if self.shows_totals_on_step:
+            return self.snapshot()
+        self.keeps_steps = not self.checks_first
+        return self.step_snapshot() if self.states.log.has_step else None
+
+    def empty_step(self) -> Snapshot:
+        if self.shows_totals_on_step:
+            return self.snapshot()
+        with self.states.restored_afterwards():
+            for state in self.states.all:
+                state.restore({name: state.default(name) for name in state.reductions}, None)
+            return self.described(self.states.snapshot(), 0)
+
+    def value_of(self, snapshot: Snapshot) -> Any:
+        return self.evaluate_locally(snapshot, self.formula)
 
     def step_value(self) -> Any:
         self.has_shown_a_step = True
@@ -162,6 +192,18 @@ class ExactMember(Member):
         if self.metric.dist_sync_on_step:
             self.team().reduced("The step value", {"": snapshot}, on_step=True)
         return self.evaluate_step(snapshot)
+
+    def warn_of_local_steps(self) -> None:
+        if self._has_warned_of_local_steps:
+            return
+        self._has_warned_of_local_steps = True
+        is_shared = self.route() is not None and rank_and_size(self.metric.process_group)[1] > 1
+        if is_shared and not self.metric.dist_sync_on_step and global_rank() == 0:
+            warnings.warn(
+                f"{self.layout} is logged on step, where Lightning gives rank 0's value alone. For that of all ranks, "
+                "put `ddp_metrics.lightning.ExactLogging` first among the module's bases.",
+                stacklevel=1,
+            )
 
     def evaluate_step(self, snapshot: Snapshot) -> Any:
         self.has_shown_a_step = True

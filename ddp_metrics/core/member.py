@@ -43,6 +43,8 @@ class Member(ABC):
     # Reporting.
     is_running = False
     """Whether it spans reports and epochs, and so is not reset with them."""
+    shows_totals_on_step = False
+    """Whether its value for a step is what `compute` gives then."""
     counts_an_interval = False
     """Whether its state `count` is the weight of all updates since the last reset."""
     has_shown_a_step = False
@@ -90,6 +92,23 @@ class Member(ABC):
         return None
 
     def evaluate_step(self, snapshot: Snapshot) -> Any:
+        return self.evaluate(snapshot)
+
+    @property
+    def has_global_steps(self) -> bool:
+        """Whether it has `snapshot_to_log`, so that its value on step can be that of all ranks and micro-batches."""
+        return False
+
+    def snapshot_to_log(self) -> Snapshot | None:
+        """What the latest update adds to a step's value, if that is known. For a running metric, all of its states."""
+        return None
+
+    def empty_step(self) -> Snapshot:
+        """What a rank that has not logged it adds."""
+        return self.snapshot()
+
+    def value_of(self, snapshot: Snapshot) -> Any:
+        """`evaluate`, leaving no mark on the metric."""
         return self.evaluate(snapshot)
 
     def step_value(self) -> Any:

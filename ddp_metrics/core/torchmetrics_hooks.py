@@ -74,6 +74,7 @@ class MetricHooks(Metric):
             return None
         if is_logged_on_step:
             member.keeps_steps = not member.checks_first
+            member.warn_of_local_steps()
         return member.step_value()
 
     @_forward_cache.setter

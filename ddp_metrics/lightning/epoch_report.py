@@ -5,15 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ddp_metrics.inputs import describe
-from ddp_metrics.lightning.compat import (
-    RESULTS_BY_STAGE,
-    Callback,
-    Checkpoint,
-    LightningModule,
-    Trainer,
-    callbacks_of,
-    logged_by_loader,
-)
+from ddp_metrics.lightning.compat import LOOPS_BY_STAGE, Callback, LightningModule, Trainer
+from ddp_metrics.lightning.coordinator import coordinator_of
 from ddp_metrics.lightning.pitfalls import Pitfalls
 from ddp_metrics.reporting.formatting import step_field, value_fields
 from ddp_metrics.reporting.output import log_line
@@ -44,24 +37,12 @@ class EpochReport(Callback):
             raise TypeError(f"`keys` must be a list of wildcards such as 'val/*', got {describe(keys)}.")
         self._on_synced, self._patterns = on_synced, list(patterns)
         self._pitfalls = Pitfalls()
-        self._results: tuple[str, ...] = ()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._results = RESULTS_BY_STAGE.get(stage, ())
-        self._logged(trainer)
+        coordinator_of(trainer, self).epoch_reports[id(self)] = self._report
 
-    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        # A callback cannot choose its turn, and this one needs both the first and the last of `on_train_epoch_end`.
-        last = _AfterAllHooks(self._report)
-        trainer.callbacks = [_BeforeAllHooks(last), *trainer.callbacks, last]
-
-    def on_fit_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        trainer.callbacks = [
-            each for each in callbacks_of(trainer) if not isinstance(each, (_BeforeAllHooks, _AfterAllHooks))
-        ]
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.on_fit_end(trainer, pl_module)
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        coordinator_of(trainer, self).epoch_reports.pop(id(self), None)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -73,14 +54,15 @@ class EpochReport(Callback):
         self._pitfalls.check_padding("test", trainer.test_dataloaders, trainer.num_test_batches)
         self._report(trainer, "test", trainer.callback_metrics)
 
-    def _logged(self, trainer: Trainer) -> list[set[tuple[int, int | None]]]:
-        return [logged_by_loader(trainer, results, self) for results in self._results]
-
     def _report(self, trainer: Trainer, heading: str, monitored: Mapping[str, Any]) -> None:
         # What evaluation logs on step reaches the loggers only, and can be just as wrong.
         ranks = gather_objects((flat_values(monitored), flat_values(trainer.logged_metrics)))
         self._pitfalls.check_agreement([{**logged, **values} for values, logged in ranks])
-        self._pitfalls.check_metrics(trainer, self._logged(trainer))
+        loops = LOOPS_BY_STAGE.get(trainer.state.fn or "", ())
+        coordinator = coordinator_of(trainer, self)
+        self._pitfalls.check_metrics(
+            trainer, list(map(coordinator.logged_by_loader, loops)), coordinator.reported_ids()
+        )
         # Rank 0's values on every rank, so that what `on_synced` decides is the same everywhere.
         values = {
             key: value
@@ -94,38 +76,3 @@ class EpochReport(Callback):
             self._on_synced(
                 Report(step=step, epoch=trainer.current_epoch, values=values, is_main=trainer.is_global_zero)
             )
-
-
-class _AfterAllHooks(Checkpoint):
-    """Saves nothing. Only a `Checkpoint` gets `on_train_epoch_end` after the module has."""
-
-    def __init__(self, report: Callable[[Trainer, str, Mapping[str, Any]], None]) -> None:
-        self._report = report
-        self.from_earlier_epochs: dict[str, Any] | None = None
-        self._has_trained = False
-
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._has_trained = True
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A run that resumes after an epoch's last batch may close that epoch, with none of its values.
-        if not self._has_trained:
-            return
-        # Lightning keeps a key for good, but replaces its tensor whenever it is logged again.
-        old = self.from_earlier_epochs or {}
-        fresh = {key: value for key, value in trainer.callback_metrics.items() if value is not old.get(key)}
-        self.from_earlier_epochs = {}
-        self._report(trainer, f"epoch {trainer.current_epoch}", fresh)
-
-
-class _BeforeAllHooks(Callback):
-    def __init__(self, last: _AfterAllHooks) -> None:
-        self._last = last
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._last.from_earlier_epochs is not None:
-            self._last.from_earlier_epochs = dict(trainer.callback_metrics)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Reading this computes the logged metrics. Else the progress bar would, on rank 0 alone and out of turn.
-        _ = trainer.callback_metrics

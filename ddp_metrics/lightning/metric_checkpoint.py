@@ -11,8 +11,8 @@ from ddp_metrics.core.member import Member
 from ddp_metrics.core.team import Team, collection_agenda
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
+from ddp_metrics.lightning.coordinator import coordinator_of
 from ddp_metrics.lightning.module_metrics import metrics_of
-from ddp_metrics.lightning.step_report import ids_about_to_be_reset, reported_ids
 
 # The key in a checkpoint, and the entry's class. The entry is a promise to users: see docs/saved-format.md.
 _KEY: Final = "ddp_metrics"
@@ -39,8 +39,7 @@ class MetricCheckpoint(Callback):
         self._forget()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for results in compat.RESULTS_BY_STAGE["fit"]:
-            compat.internal(trainer, results, self)
+        coordinator_of(trainer, self)
         if stage == "fit":
             self._forget()
 
@@ -69,8 +68,17 @@ class MetricCheckpoint(Callback):
                 f"MetricCheckpoint leaves out {unsavable}: a metric that wraps others or has its own reduction cannot "
                 "be restored at another world size."
             )
+        self._load(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Training never starts in a run that had finished, nor after a tuner has put back what it found.
+        if stage == "fit":
+            self._load(trainer)
+
+    def _load(self, trainer: Trainer) -> None:
         if (entry := self._to_load) is None:
             return
+        members = _shared_members(trainer)
         # A metric that was left out on purpose is no cause for a warning. An older checkpoint does not name those.
         left_out = entry.get("left_out", members.keys() - entry["metrics"].keys())
         members = {path: member for path, member in members.items() if path in entry["metrics"] or path not in left_out}
@@ -87,13 +95,10 @@ class MetricCheckpoint(Callback):
         self._forget()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # The progress bar may have begun to compute the logged metrics on rank 0. They must go before any save does.
-        _ = trainer.callback_metrics
         # The module's own hook runs next, and resets what it means to.
         self._hand_reset = []
-        if not trainer.is_last_batch and trainer.fit_loop.batch_idx + 1 < trainer.num_training_batches:
-            # Stopped mid-epoch, by `max_steps` or early stopping. The resets are about to run, but a resumed run goes
-            # on with the next batch.
+        if compat.is_epoch_cut_short(trainer):
+            # The resets are about to run, but a resumed run goes on with this epoch.
             self._cut_short = self._cut_short or self._entry(trainer)
         else:
             self._has_epoch_ended = True
@@ -103,9 +108,11 @@ class MetricCheckpoint(Callback):
         self._logged, self._hand_reset = [], []
 
     def _entry(self, trainer: Trainer) -> dict[str, Any]:
-        logged = compat.logged_ids(trainer, compat.TRAINING_RESULTS, self) | set(map(id, self._logged))
+        coordinator = coordinator_of(trainer, self)
+        validated = coordinator.logged_ids(compat.VALIDATION_LOOP)
+        logged = coordinator.logged_ids(compat.TRAINING_LOOP) | set(map(id, self._logged))
         # Checkpoints are written just before these are reset.
-        finished = compat.logged_ids(trainer, compat.VALIDATION_RESULTS, self) | ids_about_to_be_reset(trainer)
+        finished = coordinator.ids_of_ended_intervals() | (validated if trainer.validating else set())
         finished |= logged if self._has_epoch_ended else set()
 
         members = {
@@ -113,7 +120,7 @@ class MetricCheckpoint(Callback):
             for path, member in _shared_members(trainer).items()
             if id(member.metric) not in finished and not member.obstacle_to_saving
         }
-        managed = logged | reported_ids(trainer)
+        managed = logged | validated | coordinator.reported_ids()
         by_hand = [path for path, member in members.items() if id(member.metric) not in managed]
         return {
             **saved.header(_SAVED_CLASS),

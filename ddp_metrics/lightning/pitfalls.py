@@ -6,7 +6,6 @@ from typing import Any
 from ddp_metrics.core.exact_member import exact_member_of
 from ddp_metrics.lightning.compat import Trainer, flat_loaders, warn_on_main
 from ddp_metrics.lightning.module_metrics import metrics_of
-from ddp_metrics.lightning.step_report import reported_ids
 from ddp_metrics.training.padding import unmasked_repeats
 
 
@@ -27,13 +26,12 @@ class Pitfalls:
             self._keys.update(differing)
             warn_on_main(
                 f"The ranks have different values for {', '.join(map(repr, differing))}, so what is logged is rank 0's "
-                "alone. For a plain number, log a metric such as MeanLoss instead, or pass `sync_dist=True`. For a "
-                "metric logged on step, use StepReport, or build it with `dist_sync_on_step=True`."
+                "alone. Put `ExactLogging` first among the module's bases. Without it, log a metric such as MeanLoss in "
+                "place of a plain number, or pass `sync_dist=True`; and on step, use StepReport or `dist_sync_on_step=True`."
             )
 
-    def check_metrics(self, trainer: Trainer, loops: Sequence[set[tuple[int, int | None]]]) -> None:
-        """`loops` holds what each loop of this stage has logged."""
-        reported = reported_ids(trainer)
+    def check_metrics(self, trainer: Trainer, loops: Sequence[set[tuple[int, int | None]]], reported: set[int]) -> None:
+        """`loops` holds what each loop of this stage has logged, and `reported` what goes to a `StepReport`."""
         for path, metric in metrics_of(trainer.lightning_module).items():
             if (member := exact_member_of(metric)) is None or path in self._metrics or id(metric) in reported:
                 continue

@@ -8,6 +8,7 @@ from typing import Any
 from ddp_metrics.inputs import describe, whole_number
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
+from ddp_metrics.lightning.coordinator import coordinator_of
 from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.sync.errors import SyncError
 
@@ -16,7 +17,7 @@ class StepReport(Callback):
     """Every `every` optimizer steps, logs the module's attribute `metrics` over all ranks, without blocking.
 
     A report resets the metrics, except the running ones, so they must not also go to `self.log`. Values are logged at
-    the number of optimizer steps done, and the remainder when training ends.
+    the number of optimizer steps done, or of batches under manual optimization, and the remainder when training ends.
 
     >>> callback = StepReport("step_metrics", every=50)
     """
@@ -32,7 +33,7 @@ class StepReport(Callback):
         return self._generate_state_key(metrics=self._attribute)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._logged_ids(trainer)
+        coordinator_of(trainer, self)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # What a tuner or a failed fit has left is no part of the first interval. MetricCheckpoint loads after this.
@@ -44,6 +45,7 @@ class StepReport(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._intervals = self._open(trainer, pl_module)
         self._intervals.warm_up()
+        coordinator_of(trainer, self).intervals[self.state_key] = self._intervals
         if not trainer.loggers:
             compat.warn_on_main(f"StepReport({self._attribute!r}) has nowhere to write: the Trainer has no logger.")
 
@@ -52,21 +54,22 @@ class StepReport(Callback):
         self._advance(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._intervals is not None and trainer.global_step >= self._intervals.due_at:
-            # The progress bar may have started to compute the logged metrics on rank 0. They must go first everywhere.
-            _ = trainer.callback_metrics
         self._advance(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._intervals is not None and trainer.global_step > self._intervals.opened_at:
-            self._intervals.close(trainer.global_step)
+        if self._intervals is not None and compat.steps_done(trainer) > self._intervals.opened_at:
+            self._intervals.close(compat.steps_done(trainer))
         self._send(trainer, wait_through=inf)
-        self._intervals = None
+        self._close(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         with suppress(SyncError):
             self._send(trainer)
+        self._close(trainer)
+
+    def _close(self, trainer: Trainer) -> None:
         self._intervals = None
+        coordinator_of(trainer, self).intervals.pop(self.state_key, None)
 
     def _open(self, trainer: Trainer, pl_module: LightningModule) -> Intervals:
         try:
@@ -75,25 +78,20 @@ class StepReport(Callback):
             raise ValueError(
                 f"StepReport was given {self._attribute!r}, which is no attribute of {type(pl_module).__name__}."
             ) from None
-        return Intervals(metrics, self._every, trainer.global_step)
-
-    def _logged_ids(self, trainer: Trainer) -> set[int]:
-        return {
-            each for results in compat.RESULTS_BY_STAGE["fit"] for each in compat.logged_ids(trainer, results, self)
-        }
+        return Intervals(metrics, self._every, compat.steps_done(trainer))
 
     def _advance(self, trainer: Trainer) -> None:
         if self._intervals is None:
             return
-        logged = self._logged_ids(trainer)
+        logged = coordinator_of(trainer, self).logged_ids(*compat.LOOPS_BY_STAGE["fit"])
         for name, member in self._intervals.members.items():
             if id(member.metric) in logged:
                 raise ValueError(
                     f"The metric {name!r} of {self._attribute!r} goes to both StepReport and `self.log`, and each "
                     "would reset it under the other. Give one a `clone()` with another prefix, and update both."
                 )
-        if trainer.global_step >= self._intervals.due_at:
-            self._intervals.close(trainer.global_step)
+        if compat.steps_done(trainer) >= self._intervals.due_at:
+            self._intervals.close(compat.steps_done(trainer))
         self._send(trainer)
 
     def _send(self, trainer: Trainer, wait_through: float = -1) -> None:
@@ -101,21 +99,3 @@ class StepReport(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(dict(report.values), step=report.step)
                 logger.save()
-
-
-def _open_intervals(trainer: Trainer) -> list[Intervals]:
-    reports = [each for each in compat.callbacks_of(trainer) if isinstance(each, StepReport)]
-    return [each for report in reports if (each := vars(report)["_intervals"]) is not None]
-
-
-def reported_ids(trainer: Trainer) -> set[int]:
-    """The id of each metric that a `StepReport` of the trainer reports."""
-    members = [member for each in _open_intervals(trainer) for member in each.members.values()]
-    return {id(each.metric) for member in members for each in (member, *member.fed_members)}
-
-
-def ids_about_to_be_reset(trainer: Trainer) -> set[int]:
-    """The id of each such metric that holds an interval which has ended."""
-    ended = [each for each in _open_intervals(trainer) if trainer.global_step >= each.due_at]
-    members = [fed for each in ended for member in each.members.values() for fed in member.fed_members]
-    return {id(member.metric) for member in members if not member.is_running}

@@ -49,6 +49,10 @@ def group_to_reduce_over(group: Any) -> dist.ProcessGroup | None:
     return None if ranks_of(resolved).is_fake else resolved
 
 
+def global_ranks_of(group: Any) -> list[int]:
+    return ranks_of(resolve(group)).global_ranks if is_distributed() else [0]
+
+
 def rank_and_size(group: Any) -> tuple[int, int]:
     """This rank's place in the group. A process with no group is one rank."""
     if not is_distributed():

@@ -1,5 +1,8 @@
 """Tells a loader's real samples from the repeats that even out the ranks."""
 
+from collections.abc import Iterator
+from copy import copy
+from itertools import count
 from typing import Any, Final
 from weakref import WeakSet
 
@@ -23,6 +26,43 @@ class _UnknownPadding(ValueError):
         )
 
 
+class _WithoutRepeat:
+    """A batch sampler's batches, with the repeat cut from the last. A batch of nothing else stays."""
+
+    def __init__(self, batches: BatchSampler) -> None:
+        self.batches, self.sampler, self.batch_size = batches, batches.sampler, batches.batch_size
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        places, real = _places_of(self.sampler)
+        for start, batch in zip(count(0, self.batch_size), self.batches):
+            yield batch[: sum(place < real for place in places[start : start + len(batch)])] or batch
+
+
+def has_known_repeats(loader: Any) -> bool:
+    """Whether its sampler pads some rank with a repeat, at a place that `real_sample_mask` knows."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.in_order:
+        return False
+    try:
+        sampler = loader.sampler if loader.batch_sampler is None else _batching(loader.batch_sampler)[0]
+    except _UnknownPadding:
+        return False
+    is_padded = isinstance(sampler, DistributedSampler) and _pads_at_the_end(sampler)
+    return is_padded and sampler.total_size > _dataset_length(sampler)
+
+
+def without_repeats(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A copy of a loader that `has_known_repeats`, with as many batches, which cuts the repeat where others remain."""
+    if isinstance(loader.batch_sampler, BatchSampler):
+        loader = copy(loader)
+        # A loader refuses to have its batch sampler set, and its workers belong to the original.
+        vars(loader).update(batch_sampler=_WithoutRepeat(loader.batch_sampler), _iterator=None)  # type: ignore[arg-type]
+    _masked.add(loader)
+    return loader
+
+
 def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
     """One bool for each sample of that batch on this rank, False for a repeat. It is on the CPU.
 
@@ -42,7 +82,10 @@ def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
     is_prepared = _is_defined_by(loader.batch_sampler, "accelerate", "BatchSamplerShard")
     places, real = (_accelerate_places if is_prepared else _sampler_places)(loader, int(batch_idx))
     _masked.add(loader)
-    return torch.tensor([place < real for place in places], dtype=torch.bool, device=CPU)
+    mask = [place < real for place in places]
+    if isinstance(loader.batch_sampler, _WithoutRepeat):
+        mask = [each for each in mask if each] or mask
+    return torch.tensor(mask, dtype=torch.bool, device=CPU)
 
 
 def unmasked_repeats(loader: Any, batches_run: float) -> int:
@@ -64,7 +107,7 @@ def _sampler_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int
     if isinstance(sampler, DistributedSampler):
         if not _pads_at_the_end(sampler) and type(sampler).__iter__ is not EvalSampler.__iter__:
             raise _UnknownPadding(f"{type(sampler).__name__} draws its samples in its own way")
-        places, real = range(sampler.rank, sampler.total_size, sampler.num_replicas), _dataset_length(sampler)
+        places, real = _places_of(sampler)
     elif rank_and_size(None)[1] == 1:
         places, real = range(len(sampler)), len(sampler)
     else:
@@ -73,6 +116,10 @@ def _sampler_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int
             "`trainer.val_dataloaders` or `trainer.test_dataloaders`"
         )
     return places[batch_idx * size : (batch_idx + 1) * size], real
+
+
+def _places_of(sampler: Any) -> tuple[range, int]:
+    return range(sampler.rank, sampler.total_size, sampler.num_replicas), _dataset_length(sampler)
 
 
 def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
@@ -88,6 +135,8 @@ def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, 
 
 
 def _batching(batch_sampler: Any) -> tuple[Any, int]:
+    if isinstance(batch_sampler, _WithoutRepeat):
+        batch_sampler = batch_sampler.batches
     if type(batch_sampler).__iter__ is not BatchSampler.__iter__:
         raise _UnknownPadding(f"{type(batch_sampler).__name__} forms its batches in its own way")
     return batch_sampler.sampler, batch_sampler.batch_size

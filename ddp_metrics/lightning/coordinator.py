@@ -1,0 +1,252 @@
+"""One for each trainer. The mixin and the callbacks meet here, and this is the order in which things happen.
+
+A training batch
+    1. It starts: sums from a checkpoint are taken up, or dropped if a new epoch has begun.
+    2. The hooks run, and log. If `ModelCheckpoint` reads the values, they are reduced first.
+    3. At a logging step, and after a fit's first batch, the step values are reduced. At the former they are written.
+    4. Before a validation, or a plateau scheduler that steps, they are reduced too.
+
+The end of a training epoch
+    1. All that was logged is reduced on every rank, before a progress bar can compute any of it on rank 0 alone.
+    2. Plain callbacks run, `StepReport` and `MetricCheckpoint` among them, and then the module's hook.
+    3. What those have logged is reduced.
+    4. Early stopping and checkpoints run.
+    5. `EpochReport` reports.
+    6. The epoch's values are written, and all that was logged is reset.
+
+An evaluation
+    1. The repeats are cut from its loaders.
+    2. The batches run. One of nothing but a repeat leaves no trace.
+    3. When a loader ends, its values are reduced, and its step values are written.
+    4. The epoch's hooks run, what they have logged is reduced, and all epoch values are written at once.
+    5. Early stopping, checkpoints and `EpochReport` run, and all that was logged is reset.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ddp_metrics.lightning import compat, saved_logging
+from ddp_metrics.lightning.compat import Trainer
+from ddp_metrics.lightning.ledger import Ledger
+from ddp_metrics.lightning.module_metrics import metrics_unchanged_afterwards
+from ddp_metrics.lightning.pitfalls import Pitfalls
+from ddp_metrics.reporting.intervals import Intervals
+from ddp_metrics.training.padding import has_known_repeats, real_sample_mask, without_repeats
+
+
+def coordinator_of(trainer: Trainer, user: object) -> Coordinator:
+    if (coordinator := compat.listener_of(trainer)) is None:
+        coordinator = Coordinator(trainer)
+        compat.connect(trainer, coordinator, user if isinstance(user, str) else type(user).__name__)
+    assert isinstance(coordinator, Coordinator)
+    return coordinator
+
+
+class Coordinator:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.epoch_reports: dict[int, Callable[[Trainer, str, Mapping[str, Any]], None]] = {}
+        self.intervals: dict[str, Intervals] = {}
+        """Those of each `StepReport` that is running."""
+        self.is_muted = self.has_cut_repeats = False
+        self._exact_module: Any = None
+        self._pitfalls = Pitfalls()
+        self._from_earlier_epochs: dict[str, Any] = {}
+        self._has_trained = False
+        self._begin_run()
+
+    def begin_exact_run(self, module: Any) -> None:
+        """Called whenever a module with the mixin is attached, so that no run shares anything with another."""
+        self._exact_module = module
+        self._begin_run()
+
+    def _begin_run(self) -> None:
+        self._ledgers: dict[int, Ledger] = {}
+        self._stage: object = object()
+        self._running: Ledger | None = None
+        self._to_resume: dict[str, Any] | None = None
+        self._of_ended_epoch: dict[str, Any] | None = None
+        self._is_first_batch = True
+
+    # What the mixin and the callbacks ask.
+
+    def running_ledger(self) -> Ledger | None:
+        """That of the running loop. None if the module has no mixin, or the loop takes no logging."""
+        if (stage := self._trainer.state.stage) is not self._stage:
+            self._stage, self._running = stage, self._ledger(compat.results_of(self._trainer))
+        return self._running if self._exact_module is self._trainer.lightning_module else None
+
+    def _ledger(self, results: Any) -> Ledger | None:
+        if results is None or self._exact_module is not self._trainer.lightning_module or self._trainer.barebones:
+            return None
+        if id(results) not in self._ledgers:
+            is_training = results is compat.results_of(self._trainer, compat.TRAINING_LOOP)
+            self._ledgers[id(results)] = Ledger(self._trainer, results, is_training=is_training)
+        return self._ledgers[id(results)]
+
+    def _training_ledger(self) -> Ledger | None:
+        return self._ledger(compat.results_of(self._trainer, compat.TRAINING_LOOP))
+
+    def logged_by_loader(self, loop: str) -> set[tuple[int, int | None]]:
+        """The id of each metric that `self.log` was given in a loop, with the loader's index if there are several."""
+        results = compat.results_of(self._trainer, loop)
+        ledger = self._ledger(results)
+        return compat.logged_by_lightning(results) | (set() if ledger is None else ledger.logged_metrics())
+
+    def logged_ids(self, *loops: str) -> set[int]:
+        """These metrics are reset when the loop's epoch ends."""
+        return {each for loop in loops for each, _ in self.logged_by_loader(loop)}
+
+    def reported_ids(self) -> set[int]:
+        """The id of each metric that a `StepReport` reports."""
+        members = [member for each in self.intervals.values() for member in each.members.values()]
+        return {id(each.metric) for member in members for each in (member, *member.fed_members)}
+
+    def ids_of_ended_intervals(self) -> set[int]:
+        """Those of them that are about to be reset."""
+        ended = [each for each in self.intervals.values() if compat.steps_done(self._trainer) >= each.due_at]
+        members = [fed for each in ended for member in each.members.values() for fed in member.fed_members]
+        return {id(member.metric) for member in members if not member.is_running}
+
+    # A training batch.
+
+    def training_batch_starts(self, batch_idx: int, step: int) -> None:
+        self._has_trained, self._of_ended_epoch = True, None
+        if (ledger := self.running_ledger()) is not None:
+            if batch_idx == 0:
+                self._to_resume = None
+            self._resume(ledger)
+            ledger.start_batch(step)
+
+    def batch_has_ended(self) -> None:
+        if (ledger := self.running_ledger()) is not None:
+            ledger.flush()
+
+    def monitor_will_read(self) -> None:
+        # Elsewhere they are reduced already. After an exception this may run on one rank only.
+        trainer, ledger = self._trainer, self.running_ledger()
+        if ledger is not None and trainer.training and compat.is_in_batches(trainer) and not trainer.interrupted:
+            ledger.reduce(with_epoch=False)
+
+    def user_will_read(self) -> None:
+        """On several ranks a read must never be a collective."""
+        if self._trainer.world_size == 1 and (ledger := self.running_ledger()) is not None:
+            ledger.refresh(with_epoch=not compat.is_in_batches(self._trainer))
+
+    def values_to_write_on_step(self) -> dict[str, Any]:
+        if (ledger := self.running_ledger()) is None:
+            return {}
+        self._is_first_batch = False
+        ledger.reduce(with_epoch=False)
+        return ledger.take_step_values()
+
+    def training_batch_is_done(self) -> None:
+        if self._is_first_batch and (ledger := self.running_ledger()) is not None:
+            self._is_first_batch = False
+            ledger.reduce(with_epoch=False)
+
+    # The end of a training epoch.
+
+    def training_epoch_ends(self) -> None:
+        compat.compute_logged_metrics(self._trainer)
+        if (ledger := self.running_ledger()) is not None:
+            self._resume(ledger)
+            is_resumable = compat.is_epoch_cut_short(self._trainer)
+            self._of_ended_epoch = saved_logging.entry(ledger if is_resumable else None)
+            ledger.reduce(with_epoch=True)
+
+    def module_has_ended_epoch(self) -> None:
+        if (ledger := self.running_ledger()) is not None:
+            ledger.reduce(with_epoch=True)
+
+    def all_have_ended_epoch(self) -> None:
+        # A run that resumes after an epoch's last batch may close that epoch, with none of its values.
+        if not self._has_trained or not self.epoch_reports:
+            return
+        # Lightning keeps a key for good, but replaces its tensor whenever it is logged again.
+        old = self._from_earlier_epochs
+        fresh = {key: value for key, value in self._trainer.callback_metrics.items() if value is not old.get(key)}
+        for report in list(self.epoch_reports.values()):
+            report(self._trainer, f"epoch {self._trainer.current_epoch}", fresh)
+
+    def values_to_write_on_epoch(self) -> dict[str, Any]:
+        ledger = self.running_ledger()
+        return {} if ledger is None else ledger.epoch_values(None)
+
+    def training_epoch_is_done(self) -> None:
+        self._from_earlier_epochs, self._has_trained = compat.published_so_far(self._trainer), False
+
+    # An evaluation.
+
+    def evaluation_starts(self, loaders: list[Any] | None) -> list[Any] | None:
+        """Returns the loaders to use instead, if any."""
+        trainer, self.has_cut_repeats = self._trainer, False
+        if (training := self._training_ledger()) is None:
+            return None
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            training.reduce(with_epoch=False)
+        if loaders is None or not self._exact_module.drop_repeats:
+            return None
+        self.has_cut_repeats = any(map(has_known_repeats, loaders))
+        return [without_repeats(each) if has_known_repeats(each) else each for each in loaders]
+
+    @contextmanager
+    def evaluating(self, loader: Any, batch_idx: int) -> Iterator[None]:
+        if (ledger := self.running_ledger()) is not None:
+            ledger.start_batch(ledger.step + 1)
+        is_last = self.has_cut_repeats and has_known_repeats(loader) and batch_idx == len(loader) - 1
+        with ExitStack() as discarding:
+            if is_last and not real_sample_mask(loader, batch_idx).any():
+                discarding.enter_context(metrics_unchanged_afterwards(self._trainer.lightning_module))
+                discarding.callback(setattr, self, "is_muted", False)
+                self.is_muted = True
+            yield
+
+    def evaluation_batch_is_done(self, step: int) -> None:
+        if (ledger := self.running_ledger()) is not None:
+            ledger.keep_batch(step)
+
+    def loader_has_ended(self) -> dict[str, Any]:
+        """Also called once more, after the epoch's hooks."""
+        if (ledger := self.running_ledger()) is None:
+            return {}
+        ledger.reduce(with_epoch=True)
+        self._warn_of_remaining_repeats()
+        return ledger.epoch_values(ledger.results.dataloader_idx)
+
+    def _warn_of_remaining_repeats(self) -> None:
+        trainer = self._trainer
+        if self._exact_module.drop_repeats and not self.epoch_reports and not trainer.sanity_checking:
+            if trainer.testing:
+                self._pitfalls.check_padding("test", trainer.test_dataloaders, trainer.num_test_batches)
+            else:
+                self._pitfalls.check_padding("validation", trainer.val_dataloaders, trainer.num_val_batches)
+
+    def results_are_reset(self) -> None:
+        if (ledger := self.running_ledger()) is not None:
+            ledger.reset()
+
+    # Checkpoints.
+
+    def add_to_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        trainer, ledger = self._trainer, self._training_ledger()
+        if ledger is None:
+            return
+        if (entry := self._of_ended_epoch or self._to_resume) is None:
+            # After an exception this may run on one rank only, so there must be no collective.
+            if trainer.interrupted and trainer.world_size > 1:
+                return
+            entry = saved_logging.entry(ledger if trainer.state.fn == "fit" and not self._is_first_batch else None)
+        checkpoint[saved_logging.KEY] = entry
+
+    def take_from_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._training_ledger() is not None and checkpoint:
+            self._to_resume, self._of_ended_epoch = saved_logging.checked(checkpoint), None
+
+    def _resume(self, ledger: Ledger) -> None:
+        if (entry := self._to_resume) is not None:
+            self._to_resume = None
+            saved_logging.restore(ledger, entry)

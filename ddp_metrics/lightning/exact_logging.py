@@ -1,0 +1,188 @@
+"""The mixin that makes plain `self.log` exact."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.compiler import is_compiling
+from torchmetrics import Metric
+
+from ddp_metrics.core.team import uncompiled
+from ddp_metrics.inputs import Value, describe
+from ddp_metrics.lightning import compat
+from ddp_metrics.lightning.coordinator import coordinator_of
+from ddp_metrics.lightning.log_call import Call, default_weight, first_call
+from ddp_metrics.sync.collectives import gather_objects
+from ddp_metrics.sync.errors import SyncError
+
+if TYPE_CHECKING:
+    from ddp_metrics.lightning.compat import LightningModule as _Module
+else:
+    # It has no base of its own, so that it goes with either package's `LightningModule`.
+    _Module = object
+
+
+class ExactLogging(_Module):
+    """Makes `self.log` give the value that one process would have computed on all ranks' data.
+
+    List it first among the bases. `self.log` and `self.log_dict` keep Lightning's arguments, and gain `weight` and
+    `transform`. Between logging steps they make no collective and no host sync.
+
+    >>> import lightning, torch
+    >>> class Model(ExactLogging, lightning.LightningModule):
+    ...     def training_step(self, batch):
+    ...         loss, tokens = self.loss_and_count(batch)
+    ...         self.log("loss", loss, weight=tokens)
+    ...         self.log("perplexity", loss, weight=tokens, transform=torch.exp, on_epoch=True)
+    ...         return loss
+    """
+
+    drop_repeats = True
+    """Whether to cut the samples that a distributed sampler repeats out of validation and test batches."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if any(each in compat.MODULE_CLASSES for each in cls.__mro__[: cls.__mro__.index(ExactLogging)]):
+            raise TypeError(
+                f"Lightning's own `self.log` would win in {cls.__name__}. Put ExactLogging first: "
+                f"`class {cls.__name__}(ExactLogging, LightningModule)`."
+            )
+
+    @property
+    def trainer(self) -> compat.Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        super(ExactLogging, type(self)).trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        # Lightning also hands the trainer to modules inside the one that it runs.
+        if compat.is_trainer(trainer) and trainer.lightning_module is self:
+            coordinator_of(trainer, "ExactLogging").begin_exact_run(self)
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: str | Callable[..., Any] = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+        *,
+        weight: Value | None = None,
+        transform: Callable[[Tensor], Any] | None = None,
+    ) -> None:
+        """Log a value over all ranks. The other arguments are Lightning's; `sync_dist` is not needed.
+
+        Args:
+            name: The key.
+            value: A number, a tensor or a metric that is an attribute of the module.
+            weight: What the value is a mean over, such as a number of tokens; or a mask or weights for many values.
+                By default the batch size.
+            transform: A function applied last, to the reduced value, such as `torch.exp` for a perplexity.
+        """
+        if is_compiling():
+            arguments = name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist
+            more = sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
+            return uncompiled(lambda: ExactLogging.log(self, *arguments, *more, weight=weight, transform=transform))
+        trainer, hook = compat.trainer_and_hook(self)
+        coordinator = compat.listener_of(trainer)
+        ledger = None if coordinator is None or hook is None else coordinator.running_ledger()
+        is_metric = type(value) is not Tensor and type(value) is not float and isinstance(value, Metric)
+        if (weight is not None or transform is not None) and (is_metric or rank_zero_only or enable_graph):
+            raise ValueError(
+                f"`self.log({name!r}, ...)` takes no `weight` or `transform` with a metric, which has its own, nor with "
+                "`rank_zero_only` or `enable_graph`, which leave the value to Lightning."
+            )
+        if ledger is None or rank_zero_only or enable_graph:
+            if ledger is None and trainer is not None and weight is not None and isinstance(value, Tensor):
+                # Lightning logs nothing here, and its own warning or error says why.
+                value = value.new_zeros(())
+            elif ledger is None and trainer is None and (weight is not None or transform is not None):
+                return compat.warn_on_main(f"`self.log({name!r}, ...)` logs nothing: the module has no Trainer.")
+            arguments = name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist
+            return super().log(
+                *arguments, sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
+            )
+
+        call = (
+            *(hook, name, ledger.results.dataloader_idx, prog_bar, logger, on_step, on_epoch, reduce_fx),
+            *(sync_dist_group, add_dataloader_idx, transform is None, id(value) if is_metric else None),
+        )
+        if (logged := ledger.by_call.get(call)) is None:
+            if transform is not None and not callable(transform):
+                raise TypeError(
+                    f"`self.log({name!r}, ...)`: `transform` must be a function, got {describe(transform)}."
+                )
+            logged = ledger.by_call[call] = first_call(ledger, Call(*call), value)
+        logged.transform = transform
+        if coordinator.is_muted:
+            return None
+        if is_metric:
+            logged.add(ledger.step)
+        else:
+            try:
+                if weight is None:
+                    weight = default_weight(ledger, logged, value, batch_size)
+                logged.add(value, weight, ledger.step, ledger.queue)
+            except (TypeError, ValueError) as error:
+                # Lightning raises a ValueError for a wrong type too.
+                raise ValueError(f"`self.log({name!r}, ...)`: {error}") from None
+        ledger.has_news = True
+        return None
+
+    def log_dict(
+        self,
+        dictionary: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: str | Callable[..., Any] = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        rank_zero_only: bool = False,
+        *,
+        weight: Value | None = None,
+        transform: Callable[[Tensor], Any] | None = None,
+    ) -> None:
+        """`log` for each entry of a dict or a collection, all with the same `weight` and `transform`."""
+        arguments = prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group
+        if weight is None and transform is None:
+            return super().log_dict(dictionary, *arguments, add_dataloader_idx, batch_size, rank_zero_only)
+        more = add_dataloader_idx, batch_size, None, rank_zero_only
+        for name, value in dictionary.items():
+            self.log(name, value, *arguments, *more, weight=weight, transform=transform)
+        return None
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Lightning's, but with an error rather than a hang or garbage if cutting the repeats has left unequal shapes."""
+        trainer, _ = compat.trainer_and_hook(self)
+        coordinator = compat.listener_of(trainer)
+        if coordinator is not None and coordinator.has_cut_repeats and not trainer.training:
+            own: list[list[int]] = []
+            apply_to_collection(
+                data, (Tensor, np.ndarray, int, float), lambda each: own.append(list(getattr(each, "shape", ())))
+            )
+            shapes = gather_objects(own, group)
+            if any(each != shapes[0] for each in shapes):
+                raise SyncError(
+                    f"`self.all_gather` was given other shapes on other ranks: {shapes!r:.300}. ExactLogging has cut the "
+                    "sampler's repeats, so the ranks hold unequal numbers of samples. Log with a `weight` or a metric "
+                    "instead, or set `drop_repeats = False` on the module to keep the repeats."
+                )
+        return super().all_gather(data, group, sync_grads)
