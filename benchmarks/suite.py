@@ -1,4 +1,4 @@
-"""Measures updates, collections, logits, launches, sync overhead and step time. It also runs under torchrun."""
+"""Measures updates, collections, logits, launches, self.log, syncs and step time. It also runs under torchrun."""
 
 import argparse
 import json
@@ -17,14 +17,20 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from benchmarks import core, launch, logits, rank_check, sync, training, update
+from benchmarks import core, launch, lightning, logits, rank_check, sync, training, update
 from benchmarks.measure import Setting
 from benchmarks.results import Table, render
 from ddp_metrics.sync.loopback import host_store, init_group
 
 Benchmark = Callable[[Setting], Iterable[Table]]
 
-ALONE: dict[str, Benchmark] = {"update": update.run, "core": core.run, "logits": logits.run, "launch": launch.run}
+ALONE: dict[str, Benchmark] = {
+    "update": update.run,
+    "core": core.run,
+    "logits": logits.run,
+    "launch": launch.run,
+    "lightning": lightning.run,
+}
 ON_RANKS: dict[str, Benchmark] = {"sync": sync.run, "training": training.run}
 PARTS = [*ALONE, *ON_RANKS, "rank-check"]
 
