@@ -8,7 +8,7 @@ from torchmetrics.metric import CompositionalMetric
 
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.exact_member import exact_member_of
-from ddp_metrics.core.inner_metrics import fresh_look, local_look
+from ddp_metrics.core.inner_metrics import computed_on_this_rank, computed_over_all_ranks
 from ddp_metrics.core.member import Member
 from ddp_metrics.core.results import Snapshot
 from ddp_metrics.core.stock_member import StockMember, is_plain_stock
@@ -34,7 +34,9 @@ class SelfSyncingMember(Member):
         self.read_signature()
         self.layout = type(metric).__name__
         innermost = [member_for(each) for each in self.inner_metrics if not internals.inner_metrics(each)]
-        self.is_running = bool(innermost) and not metric.metric_state and all(each.is_running for each in innermost)
+        self.spans_reports = (
+            bool(innermost) and not metric.metric_state and all(each.spans_reports for each in innermost)
+        )
         if not self.positionals and len(innermost) == 1:
             self.positionals = innermost[0].positionals
 
@@ -46,11 +48,11 @@ class SelfSyncingMember(Member):
         return Snapshot([])
 
     def evaluate(self, snapshot: Snapshot) -> Any:
-        with fresh_look([self.metric, *self.inner_metrics]):
+        with computed_over_all_ranks([self.metric, *self.inner_metrics]):
             return self.metric.compute()
 
     def compute_local(self) -> Any:
-        with local_look([self.metric, *self.inner_metrics]):
+        with computed_on_this_rank([self.metric, *self.inner_metrics]):
             return self.metric.compute()
 
     @property

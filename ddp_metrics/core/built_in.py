@@ -88,11 +88,11 @@ class BuiltInMember(ExactMember):
             self.tally, self.bundle = state, Bundle([state])
             state.skips_nonfinite, self.states.log = self.skips_nonfinite, state.log
             self.bundled = state if type(self.metric).update is WeightedMetric.update else None
-            self.is_running, self.counts_an_interval = (
-                state.is_running,
-                state.counts_an_interval and not state.is_running,
+            self.spans_reports, self.counts_an_interval = (
+                state.spans_reports,
+                state.counts_an_interval and not state.spans_reports,
             )
-            self.shows_totals_on_step = state.is_running or state.keep != 1
+            self.shows_totals_on_step = state.spans_reports or state.keep != 1
             arguments = self.settings or {name: getattr(self.metric, name) for name in self._argument_names()}
             self.settings = {**arguments, **state.shape}
         elif self.tally.reductions.keys() & state.reductions.keys():
@@ -122,9 +122,9 @@ class BuiltInMember(ExactMember):
     def device(self) -> torch.device:
         return self.tally.device
 
-    def follow(self, device: torch.device) -> None:
+    def move_to_input(self, device: torch.device) -> None:
         # A tally never leaves an accelerator for the CPU, since that is a host sync.
-        super().follow(self.device if device == CPU and self.device.type != "meta" else device)
+        super().move_to_input(self.device if device == CPU and self.device.type != "meta" else device)
 
     # Updating.
 
@@ -144,7 +144,9 @@ class BuiltInMember(ExactMember):
         if not self.checks_first and ((snapshot := super().step_snapshot()) is not None or declared):
             return snapshot
         # A built-in update leaves any further states alone, so they are as they are for any batch.
-        return self.described(Snapshot([*self.tally.step_snapshot(), *self.states.snapshot(declared).parts]), 1)
+        return self.with_attributes_now(
+            Snapshot([*self.tally.step_snapshot(), *self.states.snapshot(declared).parts]), 1
+        )
 
     def step_value(self) -> Any:
         if self._of_mean is None or not self.checks_first or self.metric.dist_sync_on_step:

@@ -16,9 +16,9 @@ from ddp_metrics.core import collection_pickles, old_pickles, pickles, saved
 from ddp_metrics.core.adapters import member_for
 from ddp_metrics.core.feeding import Feeding
 from ddp_metrics.core.member import Member
+from ddp_metrics.core.member_set import MemberSet, PendingResult, collection_agenda
 from ddp_metrics.core.options import check_sync_options
 from ddp_metrics.core.plots import with_all_keys, with_literal_legend
-from ddp_metrics.core.team import PendingResult, Team, collection_agenda
 from ddp_metrics.inputs import describe
 
 if TYPE_CHECKING:
@@ -150,15 +150,15 @@ class MetricCollection(torchmetrics.MetricCollection):
     @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Feed every member, and return this batch's values."""
-        return flattened(self, (self._feeding or self._new_feeding()).call(args, kwargs, team_of(self)))
+        return flattened(self, (self._feeding or self._new_feeding()).call(args, kwargs, member_set_of(self)))
 
     def compute(self) -> dict[str, Any]:
         """Every member's value over all ranks. Every rank must call it."""
-        return flattened(self, team_of(self).values())
+        return flattened(self, member_set_of(self).values())
 
     def compute_async(self) -> PendingResult:
         """Take a snapshot and start reducing it. The caller may update or reset at once."""
-        return PendingResult(team_of(self).values_later(), partial(flattened, self))
+        return PendingResult(member_set_of(self).values_later(), partial(flattened, self))
 
     def compute_local(self) -> dict[str, Any]:
         """Every member's value on this rank, with no collective."""
@@ -172,7 +172,7 @@ class MetricCollection(torchmetrics.MetricCollection):
 
     def global_state_dict(self) -> dict[str, Any]:
         """The members' states over all ranks, as a plain dict that can be loaded at any world size."""
-        return {**saved.header(_SAVED_CLASS), "members": saved.save(team_of(self))}
+        return {**saved.header(_SAVED_CLASS), "members": saved.save(member_set_of(self))}
 
     def load_global_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Replace all members' states with saved ones, or on an error none of them. Call it on every rank.
@@ -226,10 +226,10 @@ class MetricCollection(torchmetrics.MetricCollection):
         return copy
 
 
-def team_of(collection: MetricCollection) -> Team:
+def member_set_of(collection: MetricCollection) -> MemberSet:
     own = vars(collection)
     agenda = partial(collection_agenda, partial(full_name, collection), own["_name"])
-    return Team(own["_members"], agenda, own["_check_ranks"] is not False, own["_sync_timeout"])
+    return MemberSet(own["_members"], agenda, own["_check_ranks"] is not False, own["_sync_timeout"])
 
 
 def full_name(collection: MetricCollection, key: str) -> str:

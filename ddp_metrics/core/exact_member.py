@@ -16,13 +16,13 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from ddp_metrics.core import saved
 from ddp_metrics.core import torchmetrics_internals as internals
-from ddp_metrics.core.inner_metrics import fresh_look, local_look
+from ddp_metrics.core.inner_metrics import computed_on_this_rank, computed_over_all_ranks
 from ddp_metrics.core.member import Member, Mismatch, route_through, unsavable_state, with_attributes
+from ddp_metrics.core.member_set import MemberSet, uncompiled
 from ddp_metrics.core.metric_states import MetricStates
 from ddp_metrics.core.own_update import OwnUpdate
 from ddp_metrics.core.reduction import start_reduction
 from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, as_torchmetrics_gives, map_tensors
-from ddp_metrics.core.team import Team, uncompiled
 from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.state.base import State
 from ddp_metrics.state.declared import TensorState
@@ -57,7 +57,7 @@ class ExactMember(Member):
     def __init__(self, metric: Metric) -> None:
         super().__init__(metric)
         self.states = MetricStates()
-        self.own_update = OwnUpdate(metric, self.states, self.follow)
+        self.own_update = OwnUpdate(metric, self.states, self.move_to_input)
         self.transform: Callable[[Tensor], Tensor] | None = None
         self.settings: dict[str, Any] = {}
         """The arguments of a built-in metric that decide what it computes."""
@@ -96,7 +96,7 @@ class ExactMember(Member):
                 self.latest.value, lambda each: each if each.is_meta else transfer(each, device)
             )
 
-    def follow(self, device: torch.device) -> None:
+    def move_to_input(self, device: torch.device) -> None:
         """Go to an input's device. One that holds a network stays where its user has put it, as in torchmetrics."""
         if self.states.device.type == "meta" or not list(self.metric.parameters()):
             if not is_compiling() and any(not each.is_meta for each in self.metric.buffers()):
@@ -114,12 +114,12 @@ class ExactMember(Member):
             self.set_unsynced(None)
 
     def snapshot(self) -> Snapshot:
-        return self.described(self.states.snapshot(), self.states.log.count if not is_compiling() else 0)
+        return self.with_attributes_now(self.states.snapshot(), self.states.log.count if not is_compiling() else 0)
 
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
         self.states.restore(values, keys)
 
-    def described(self, snapshot: Snapshot, updates: int) -> Snapshot:
+    def with_attributes_now(self, snapshot: Snapshot, updates: int) -> Snapshot:
         """With what `compute` may read beside the states."""
         snapshot.attributes = None if is_compiling() else dict(vars(self.metric))
         snapshot.local_update_count = updates
@@ -159,7 +159,7 @@ class ExactMember(Member):
             self.own_update.batch = None
         if batch is None and self.states.log.count == 1 and not self.states.holds_restored_data:
             batch = self.states.snapshot()
-        return None if batch is None else self.described(batch, 1)
+        return None if batch is None else self.with_attributes_now(batch, 1)
 
     @property
     def has_global_steps(self) -> bool:
@@ -177,7 +177,7 @@ class ExactMember(Member):
         with self.states.restored_afterwards():
             for state in self.states.all:
                 state.restore({name: state.default(name) for name in state.reductions}, None)
-            return self.described(self.states.snapshot(), 0)
+            return self.with_attributes_now(self.states.snapshot(), 0)
 
     def value_of(self, snapshot: Snapshot) -> Any:
         return self.evaluate_locally(snapshot, self.formula)
@@ -190,7 +190,7 @@ class ExactMember(Member):
         if (snapshot := self.step_snapshot()) is None:
             return None
         if self.metric.dist_sync_on_step:
-            self.team().reduced("The step value", {"": snapshot}, on_step=True)
+            self.as_member_set().reduced("The step value", {"": snapshot}, on_step=True)
         return self.evaluate_step(snapshot)
 
     def warn_of_local_steps(self) -> None:
@@ -244,8 +244,8 @@ class ExactMember(Member):
             )
         return self.view.local_update_count if self.view.update_count is None else int(self.view.update_count)
 
-    def team(self) -> Team:
-        return Team({"": self}, self._agenda)
+    def as_member_set(self) -> MemberSet:
+        return MemberSet({"": self}, self._agenda)
 
     def _agenda(self, call: str, _: Mapping[str, Member]) -> Agenda:
         return Agenda(f"{call} of {self.layout} {self.identity if self.given_name is None else repr(self.given_name)}")
@@ -280,7 +280,7 @@ class ExactMember(Member):
         is_cached = self.metric.compute_with_cache and not internals.is_kept_local(self.metric)
         if is_cached and "value" in (known := self.states.log.remembered()):
             return known["value"]
-        value = self.team().values()[""]
+        value = self.as_member_set().values()[""]
         if is_cached:
             self.states.log.remember("value", value)
         return value
@@ -293,7 +293,7 @@ class ExactMember(Member):
 
     def over_all_ranks(self, call: str, formula: Callable[[], Any]) -> Any:
         """Another formula than `compute`, on the same states."""
-        return uncompiled(lambda: self._evaluate_reduced(self.team().global_snapshots(call)[""], formula))
+        return uncompiled(lambda: self._evaluate_reduced(self.as_member_set().global_snapshots(call)[""], formula))
 
     def evaluate_locally(self, snapshot: Snapshot, formula: Callable[[], Any]) -> Any:
         return self._evaluate(snapshot, formula, is_global=False, is_local=True)
@@ -314,7 +314,7 @@ class ExactMember(Member):
                 return formula()
             with with_attributes(self.metric, snapshot.attributes, keep_changes=is_global):
                 if inner := self.inner_metrics:
-                    with (local_look if is_local else fresh_look)(inner):
+                    with (computed_on_this_rank if is_local else computed_over_all_ranks)(inner):
                         value = formula()
                 else:
                     value = formula()
@@ -328,7 +328,9 @@ class ExactMember(Member):
     def sync(self, group: Any, gather: Callable[..., list[Tensor]] | None) -> None:
         self.require_totals_count_once()
         local, snapshot = self.snapshot(), self.snapshot()
-        start_reduction([snapshot], self.team().terms("sync()", route_through(group, gather), {"": self})).finish()
+        start_reduction(
+            [snapshot], self.as_member_set().sync_settings("sync()", route_through(group, gather), {"": self})
+        ).finish()
         self.restore(snapshot.values(), snapshot.keys)
         self.set_unsynced((local.exact_values(), local.keys))
 

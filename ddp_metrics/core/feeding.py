@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 from torch.compiler import is_compiling
 
 from ddp_metrics.core.member import Member
+from ddp_metrics.core.member_set import MemberSet, uncompiled
 from ddp_metrics.core.shared_update import SharedUpdate, alike
-from ddp_metrics.core.team import Team, uncompiled
 from ddp_metrics.state.bundle import Bundle, commit_together
 from ddp_metrics.state.tally import Commit
 
 
-class Fed(NamedTuple):
+class KeyedMember(NamedTuple):
     """A metric to feed, and the key of the first member that it belongs to."""
 
     key: str
     member: Member
 
 
-def _each_once(members: Mapping[str, Member]) -> tuple[list[Fed], str | None]:
+def _each_once(members: Mapping[str, Member]) -> tuple[list[KeyedMember], str | None]:
     """The metrics to feed, less those that a wrapper among them feeds; and why that cannot work, if it cannot."""
-    fed: dict[int, Fed] = {}
+    fed: dict[int, KeyedMember] = {}
     for key, member in members.items():
         for each in member.fed_members:
             if id(each.metric) not in fed:
-                fed[id(each.metric)] = Fed(key, each)
+                fed[id(each.metric)] = KeyedMember(key, each)
     inner_of = {identity: each.member.inner_metrics for identity, each in fed.items()}
     wrapped = {id(each) for inner in inner_of.values() for each in inner}
     outermost = {identity: each for identity, each in fed.items() if identity not in wrapped}
@@ -72,7 +72,7 @@ class Feeding:
         for commit in commits:
             commit()
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], team: Team) -> dict[str, Any]:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], member_set: MemberSet) -> dict[str, Any]:
         """Update all, and return each member's value for this batch."""
         values: dict[int, Any] = {}
         if self._whole_bundle is not None:
@@ -84,7 +84,7 @@ class Feeding:
                 commit()
         # Those that sync on step do so together. Each remembers its value, so that it need not sync again below.
         if synced := {key: each for key, each in self._checked if each.metric.dist_sync_on_step}:
-            uncompiled(lambda: team._replace(members=synced).remember_step_values())
+            uncompiled(lambda: member_set._replace(members=synced).remember_step_values())
 
         def value_of(member: Member) -> Any:
             return values[id(member.metric)] if id(member.metric) in values else member.step_value()
@@ -93,7 +93,7 @@ class Feeding:
 
     def update_each(self, inputs: Mapping[str, Any], keywords: dict[str, Any]) -> None:
         _require_taken(keywords, [*self._checked, *self._unchecked])
-        calls: dict[int, tuple[Fed, tuple[Any, ...]]] = {}
+        calls: dict[int, tuple[KeyedMember, tuple[Any, ...]]] = {}
         owners: dict[int, str] = {}
         for key, given in inputs.items():
             for member in self._members[key].fed_members:
@@ -102,7 +102,7 @@ class Feeding:
                         raise ValueError(
                             f"The members {owners[id(metric)]!r} and {key!r} share a metric. Name only one."
                         )
-                calls[id(member.metric)] = Fed(key, member), given if isinstance(given, tuple) else (given,)
+                calls[id(member.metric)] = KeyedMember(key, member), given if isinstance(given, tuple) else (given,)
         commits = [_prepared(fed, args, keywords) for fed, args in calls.values() if fed.member.checks_first]
         for (_, member), args in calls.values():
             if not member.checks_first:
@@ -145,7 +145,7 @@ def _claim_loaded_totals(member: Member) -> None:
         member.claim_loaded_totals()
 
 
-def _first_confusion(fed: Sequence[Fed]) -> tuple[int, str] | None:
+def _first_confusion(fed: Sequence[KeyedMember]) -> tuple[int, str] | None:
     """The first position that is a `weight` to one member and a `target` to another, with the error for it."""
     takers: dict[tuple[int, str], str] = {}
     for key, member in fed:
@@ -160,20 +160,20 @@ def _first_confusion(fed: Sequence[Fed]) -> tuple[int, str] | None:
     return None
 
 
-def _require_taken(keywords: dict[str, Any], fed: Sequence[Fed]) -> None:
+def _require_taken(keywords: dict[str, Any], fed: Sequence[KeyedMember]) -> None:
     taken = {name for _, member in fed for name in member.keywords_among(keywords)} if keywords else ()
     if unused := [name for name in keywords if name not in taken]:
         raise TypeError(f"No member of the collection takes the argument {unused[0]!r}.")
 
 
-def _prepared(fed: Fed, args: Sequence[Any], kwargs: dict[str, Any]) -> Commit:
+def _prepared(fed: KeyedMember, args: Sequence[Any], kwargs: dict[str, Any]) -> Commit:
     try:
         return fed.member.prepare_update(args, fed.member.keywords_among(kwargs))
     except (TypeError, ValueError) as error:
         raise _naming(fed, error) from None
 
 
-def _naming(fed: Fed, error: Exception) -> Exception:
+def _naming(fed: KeyedMember, error: Exception) -> Exception:
     text = str(error)
     # Python's own message for a wrong number of arguments.
     for stand_in in (Bundle.add, Bundle.prepare):

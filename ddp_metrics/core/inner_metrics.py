@@ -8,20 +8,20 @@ from typing import Any
 from torchmetrics import Metric
 
 from ddp_metrics.core import torchmetrics_internals as internals
+from ddp_metrics.core.member_set import MemberSet
 from ddp_metrics.core.stock_member import StockMember, is_plain_stock
-from ddp_metrics.core.team import Team
 from ddp_metrics.sync.collectives import gather_state
 from ddp_metrics.sync.rank_check import Agenda
 
 
 @contextmanager
-def local_look(metrics: list[Metric]) -> Iterator[None]:
+def computed_on_this_rank(metrics: list[Metric]) -> Iterator[None]:
     """Compute them on this rank alone, and leave no trace of it."""
     with internals.unchanged_afterwards(metrics), internals.computed_afresh(metrics, internals.kept_local):
         yield
 
 
-def fresh_look(metrics: list[Metric]) -> AbstractContextManager[None]:
+def computed_over_all_ranks(metrics: list[Metric]) -> AbstractContextManager[None]:
     """Compute them over all ranks, in a way that an idle rank or lists of unequal length cannot break."""
     return internals.computed_afresh(metrics, _safe_syncing)
 
@@ -34,4 +34,4 @@ def _safe_syncing(metric: Metric) -> dict[str, Any]:
 
 def _computed_by_us(metric: Metric) -> Any:
     member = StockMember(metric)
-    return Team({"": member}, lambda call, _: Agenda(f"{call} of the wrapped {member.layout}")).values()[""]
+    return MemberSet({"": member}, lambda call, _: Agenda(f"{call} of the wrapped {member.layout}")).values()[""]

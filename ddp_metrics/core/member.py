@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ddp_metrics.core import torchmetrics_internals as internals
-from ddp_metrics.core.method_code import reach_of
+from ddp_metrics.core.method_code import code_of
 from ddp_metrics.core.results import Latest, Snapshot
 from ddp_metrics.state.parts import Keys
 from ddp_metrics.state.tally import Commit, Tally
@@ -41,7 +41,7 @@ class Member(ABC):
     """All that the ranks must agree on, as text for messages."""
 
     # Reporting.
-    is_running = False
+    spans_reports = False
     """Whether it spans reports and epochs, and so is not reset with them."""
     shows_totals_on_step = False
     """Whether its value for a step is what `compute` gives then."""
@@ -56,7 +56,7 @@ class Member(ABC):
 
     def __init__(self, metric: Metric) -> None:
         self.metric, self.latest = metric, Latest()
-        self.reads_update_count = reach_of(type(metric), "compute").reads_update_count
+        self.reads_update_count = code_of(type(metric), "compute").reads_update_count
 
     def read_signature(self) -> None:
         parameters = internals.update_signature(self.metric).parameters.values()
@@ -153,7 +153,7 @@ class Member(ABC):
 
     def end_interval(self) -> None:
         """Reset what belongs to one report."""
-        if not self.is_running:
+        if not self.spans_reports:
             self.metric.reset()
 
     # Saving.

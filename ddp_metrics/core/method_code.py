@@ -19,7 +19,7 @@ def is_from_torchmetrics(function: object) -> bool:
     return isinstance(function, FunctionType) and function.__code__.co_filename.startswith(_TORCHMETRICS)
 
 
-class Reach(NamedTuple):
+class MethodCode(NamedTuple):
     functions: tuple[FunctionType, ...]
     """The method, and all of its class's that it may call."""
     names: frozenset[str]
@@ -42,7 +42,7 @@ class Reach(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def reach_of(kind: type, method: str) -> Reach:
+def code_of(kind: type, method: str) -> MethodCode:
     """It does not follow what `torchmetrics.Metric` itself defines, such as `device`."""
     functions, names, waiting = [], {method}, [method]
     while waiting:
@@ -52,7 +52,7 @@ def reach_of(kind: type, method: str) -> Reach:
                 used = {each for code in _within(function.__code__) for each in code.co_names}
                 waiting += sorted(used - names)
                 names |= used
-    return Reach(tuple(functions), frozenset(names))
+    return MethodCode(tuple(functions), frozenset(names))
 
 
 def _functions_named(kind: type, name: str) -> list[FunctionType]:

@@ -14,10 +14,10 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from ddp_metrics.core import old_pickles, pickles, saved
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.exact_member import ATTRIBUTE, ExactMember, exact_member_of
+from ddp_metrics.core.member_set import PendingResult
 from ddp_metrics.core.method_code import is_from_torchmetrics
 from ddp_metrics.core.options import check_sync_options
 from ddp_metrics.core.results import map_tensors
-from ddp_metrics.core.team import PendingResult
 from ddp_metrics.core.torchmetrics_hooks import MetricHooks, NeverEqual
 from ddp_metrics.inputs import describe
 from ddp_metrics.kernels.devices import widest_dtype
@@ -144,7 +144,7 @@ class ExactMetric(MetricHooks):
         member = self._exact_member
         if member.view is not None:
             return PendingResult(None, lambda _: member.inherited_formula())
-        return PendingResult(member.team().values_later(), lambda values: values[""])
+        return PendingResult(member.as_member_set().values_later(), lambda values: values[""])
 
     def compute_local(self) -> Any:
         """This rank's value, with no collective."""
@@ -161,7 +161,7 @@ class ExactMetric(MetricHooks):
 
     def global_state_dict(self) -> dict[str, Any]:
         """The states reduced over all ranks, as a plain dict that can be loaded at any world size."""
-        return saved.save(self._exact_member.team())[""]
+        return saved.save(self._exact_member.as_member_set())[""]
 
     def load_global_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Replace the states with saved ones. Call it on every rank: one takes the totals, so they count once.

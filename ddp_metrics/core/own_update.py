@@ -23,11 +23,11 @@ class OwnUpdate:
     Args:
         metric: The metric whose `update` it runs.
         states: Its states.
-        follow: Moves them to the device of an input.
+        move_to_input: Moves them to the device of an input.
     """
 
-    def __init__(self, metric: Metric, states: MetricStates, follow: Callable[[torch.device], None]) -> None:
-        self._metric, self._states, self._follow = metric, states, follow
+    def __init__(self, metric: Metric, states: MetricStates, move_to_input: Callable[[torch.device], None]) -> None:
+        self._metric, self._states, self._move_to_input = metric, states, move_to_input
         self.inputs: tuple[Any, ...] | None = None
         """Those of the update that is running."""
         self.is_splitting = False
@@ -44,7 +44,7 @@ class OwnUpdate:
         if (device := _device_of(inputs)) is None:
             device = states.device if states.device is CPU or states.device.type != "meta" else CPU
         if device is not states.device and device != states.device:
-            self._follow(device)
+            self._move_to_input(device)
         lengths = [len(each.read(each.name)) for each in states.lists] if states.lists else ()
         traced = [each for each in states.declared if isinstance(each, TensorState)] if is_traced else ()
         for each in traced:

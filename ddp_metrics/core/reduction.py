@@ -12,7 +12,7 @@ from ddp_metrics.sync.payload import Payload, Route, reduce_with_function
 from ddp_metrics.sync.rank_check import Agenda, agree
 
 
-class Terms(NamedTuple):
+class SyncSettings(NamedTuple):
     """How the ranks come together for one reduction."""
 
     route: Route | None
@@ -45,9 +45,9 @@ class Reduction:
             _unpack(self._parts, packed)
 
 
-def start_reduction(snapshots: Iterable[Snapshot], terms: Terms) -> Reduction:
+def start_reduction(snapshots: Iterable[Snapshot], settings: SyncSettings) -> Reduction:
     snapshots = list(snapshots)
-    parts, route = [part for snapshot in snapshots for part in snapshot.parts], terms.route
+    parts, route = [part for snapshot in snapshots for part in snapshot.parts], settings.route
     if route is None:
         return Reduction(parts)
     for snapshot in snapshots:
@@ -59,14 +59,14 @@ def start_reduction(snapshots: Iterable[Snapshot], terms: Terms) -> Reduction:
         _unpack(parts, reduce_with_function([part.pack() for part in parts], route.gather, route.group))
         return Reduction(parts)
 
-    if terms.check_ranks or any(part.needs_meeting for part in parts):
+    if settings.check_ranks or any(part.needs_meeting for part in parts):
         notes = {str(index): notes for index, part in enumerate(parts) if (notes := part.notes())}
-        agreed = agree(ranks_of(route.group), terms.agenda, notes, terms.timeout)
+        agreed = agree(ranks_of(route.group), settings.agenda, notes, settings.timeout)
         for index, part in enumerate(parts):
             part.agree(agreed.get(str(index), []))
     if not parts:
         return Reduction(parts)
-    return Reduction(parts, Payload([part.pack() for part in parts], terms.agenda, route.group, terms.timeout))
+    return Reduction(parts, Payload([part.pack() for part in parts], settings.agenda, route.group, settings.timeout))
 
 
 def _unpack(parts: list[Part], packed: list[Packed]) -> None:

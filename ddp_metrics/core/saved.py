@@ -10,8 +10,8 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from ddp_metrics.core.member import Member, Mismatch
+from ddp_metrics.core.member_set import MemberSet
 from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, map_tensors
-from ddp_metrics.core.team import Team
 from ddp_metrics.inputs import describe
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.sync.groups import is_distributed, rank_and_size
@@ -38,17 +38,17 @@ def check_header(state: object, kind: str) -> None:
         raise error(f"The state was saved by {state.get('class')}, and cannot be loaded into {kind}.")
 
 
-def save(team: Team) -> dict[str, dict[str, Any]]:
+def save(member_set: MemberSet) -> dict[str, dict[str, Any]]:
     """Each member's dict. The key "" is that of a metric on its own."""
-    for key, member in team.members.items():
+    for key, member in member_set.members.items():
         if obstacle := member.obstacle_to_saving:
             kind = type(member.metric).__name__
             raise ValueError(
                 f"{f'Member {key!r} ({kind})' if key else kind} {obstacle}, so it cannot be restored at another world "
                 "size. Keep it outside what you save."
             )
-    snapshots = team.snapshots_to_save()
-    return {key: _encoded(member, snapshots[key]) for key, member in team.members.items()}
+    snapshots = member_set.snapshots_to_save()
+    return {key: _encoded(member, snapshots[key]) for key, member in member_set.members.items()}
 
 
 def _encoded(member: Member, snapshot: Snapshot) -> dict[str, Any]:

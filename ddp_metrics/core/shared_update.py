@@ -11,14 +11,14 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ddp_metrics.core import torchmetrics_internals as internals
-from ddp_metrics.core.method_code import reach_of
+from ddp_metrics.core.method_code import code_of
 from ddp_metrics.core.stock_member import is_plain_stock
 
 
 def _may_share(metric: Metric) -> bool:
     """Whether an update by torchmetrics' own code does no more than add to some sums that start at 0."""
-    reach, wrapped = reach_of(type(metric), "update"), getattr(metric.update, "__wrapped__", None)
-    is_stock_update = reach.is_all_from_torchmetrics and getattr(wrapped, "__func__", None) is type(metric).update
+    code, wrapped = code_of(type(metric), "update"), getattr(metric.update, "__wrapped__", None)
+    is_stock_update = code.is_all_from_torchmetrics and getattr(wrapped, "__func__", None) is type(metric).update
     if not (is_stock_update and is_plain_stock(metric) and metric.full_state_update is False):
         return False
     states = internals.states_of(metric)
@@ -26,19 +26,19 @@ def _may_share(metric: Metric) -> bool:
         reduction == "sum" and isinstance(default, Tensor) and not default.is_meta and not default.any()
         for default, reduction in states.values()
     )
-    is_additive = are_sums and not reach.reads_update_count and reach.assigned_attributes() <= states.keys()
+    is_additive = are_sums and not code.reads_update_count and code.assigned_attributes() <= states.keys()
     return is_additive and not list(metric.children()) and not list(metric.parameters())
 
 
 def _do_the_same(first: Metric, second: Metric) -> bool:
     """Never judged by the states' values, which can be equal by chance."""
-    reach, states = reach_of(type(first), "update"), internals.states_of(first)
-    if reach.functions != reach_of(type(second), "update").functions or not _equal(states, internals.states_of(second)):
+    code, states = code_of(type(first), "update"), internals.states_of(first)
+    if code.functions != code_of(type(second), "update").functions or not _equal(states, internals.states_of(second)):
         return False
     mine, theirs = ({**vars(each), **dict(each.named_buffers())} for each in (first, second))
     common = (mine.keys() & theirs.keys()) - internals.base_attributes()
     # A class's constants count as well, if the update reads them.
-    constants = {name for name in reach.names if not callable(getattr(type(first), name, None))}
+    constants = {name for name in code.names if not callable(getattr(type(first), name, None))}
     read = {name for name in constants if not isinstance(getattr(type(first), name, None), property)}
     return all(
         _equal(getattr(first, name, None), getattr(second, name, None)) for name in (common | read) - states.keys()
@@ -78,7 +78,7 @@ class SharedUpdate:
 
     def __init__(self, metrics: Sequence[Metric]) -> None:
         self._metrics, self._names = metrics, list(internals.states_of(metrics[0]))
-        read = reach_of(type(metrics[0]), "update").names | {"update", "_device", "_dtype"}
+        read = code_of(type(metrics[0]), "update").names | {"update", "_device", "_dtype"}
         self._watched = sorted(read - set(self._names))
         self._settings, self._versions = self._current_settings()
 

@@ -109,7 +109,7 @@ class Coordinator:
         """Those of them that are about to be reset."""
         ended = [each for each in self.intervals.values() if compat.steps_done(self._trainer) >= each.due_at]
         members = [fed for each in ended for member in each.members.values() for fed in member.fed_members]
-        return {id(member.metric) for member in members if not member.is_running}
+        return {id(member.metric) for member in members if not member.spans_reports}
 
     # A training batch.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torchmetrics import Metric
 
-from ddp_metrics.core.team import uncompiled
+from ddp_metrics.core.member_set import uncompiled
 from ddp_metrics.inputs import Value, describe
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.coordinator import coordinator_of

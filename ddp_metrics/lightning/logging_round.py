@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.core.member import Member, route_through
-from ddp_metrics.core.reduction import Terms, start_reduction
+from ddp_metrics.core.reduction import SyncSettings, start_reduction
 from ddp_metrics.core.results import Snapshot, next_serial
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.lightning.logged import NEVER, Key, Logged, LoggedMetric, LoggedNumber, Sums, stacked_rows, sums_of
@@ -164,7 +164,7 @@ def _reduce(table: Snapshot, states: Sequence[tuple[Any, Snapshot]]) -> None:
         by_route.setdefault(logged.member.route(), []).append(snapshot)
     for route, snapshots in by_route.items():
         # Lightning keeps the ranks in step, and the fingerprint shows if it has not.
-        reduction = start_reduction(snapshots, Terms(route, _AGENDA, check_ranks=False, timeout=None))
+        reduction = start_reduction(snapshots, SyncSettings(route, _AGENDA, check_ranks=False, timeout=None))
         reduction.verify()
         reduction.finish()
 

@@ -8,7 +8,7 @@ from torchmetrics import Metric
 from ddp_metrics.core import saved
 from ddp_metrics.core.adapters import member_for
 from ddp_metrics.core.member import Member
-from ddp_metrics.core.team import Team, collection_agenda
+from ddp_metrics.core.member_set import MemberSet, collection_agenda
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
 from ddp_metrics.lightning.coordinator import coordinator_of
@@ -124,10 +124,10 @@ class MetricCheckpoint(Callback):
         by_hand = [path for path, member in members.items() if id(member.metric) not in managed]
         return {
             **saved.header(_SAVED_CLASS),
-            "metrics": saved.save(Team(members, partial(collection_agenda, str, _SAVED_CLASS))),
+            "metrics": saved.save(MemberSet(members, partial(collection_agenda, str, _SAVED_CLASS))),
             "left_out": [path for path in metrics_of(trainer.lightning_module) if path not in members],
             "logged": [path for path, member in members.items() if id(member.metric) in logged],
-            "unfinished": [path for path in by_hand if not self._has_epoch_ended and not members[path].is_running],
+            "unfinished": [path for path in by_hand if not self._has_epoch_ended and not members[path].spans_reports],
         }
 
 

@@ -6,7 +6,7 @@ from typing import Any, Final
 from torchmetrics import Metric
 
 from ddp_metrics.core import saved
-from ddp_metrics.core.team import Team, collection_agenda
+from ddp_metrics.core.member_set import MemberSet, collection_agenda
 from ddp_metrics.inputs import describe
 from ddp_metrics.lightning.compat import warn_on_main
 from ddp_metrics.lightning.ledger import Ledger
@@ -27,7 +27,7 @@ def entry(ledger: Ledger | None) -> dict[str, Any]:
         **saved.header(_SAVED_CLASS),
         "numbers": numbers,
         "metric_keys": [each.key._asdict() for each in metrics],
-        "metrics": saved.save(Team(members, partial(collection_agenda, str, _SAVED_CLASS))),
+        "metrics": saved.save(MemberSet(members, partial(collection_agenda, str, _SAVED_CLASS))),
     }
 
 

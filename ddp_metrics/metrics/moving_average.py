@@ -33,7 +33,7 @@ class MovingAverage(WeightedMetric):
             raise ValueError(f"`decay` must lie strictly between 0 (LastValue) and 1 (MeanLoss), got {decay}.")
         self.decay = float(decay)
         super().__init__(**options)
-        self.add_state("_tally", DecayingTally(self.decay, is_running=True))
+        self.add_state("_tally", DecayingTally(self.decay, spans_reports=True))
 
     @formula()
     def compute(self) -> Tensor:

@@ -26,7 +26,7 @@ class Total(WeightedMetric):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.add_state("_tally", Tally(is_running=True))
+        self.add_state("_tally", Tally(spans_reports=True))
 
     @formula()
     def compute(self) -> Tensor:

@@ -9,9 +9,9 @@ import torchmetrics
 from torchmetrics import Metric
 
 from ddp_metrics.core.adapters import member_for
-from ddp_metrics.core.collection import MetricCollection, flattened, full_name, team_of
+from ddp_metrics.core.collection import MetricCollection, flattened, full_name, member_set_of
 from ddp_metrics.core.member import Member
-from ddp_metrics.core.team import PendingValues
+from ddp_metrics.core.member_set import PendingValues
 from ddp_metrics.inputs import describe
 from ddp_metrics.metrics.total import Total
 from ddp_metrics.reporting.report import Report, flat_values
@@ -54,7 +54,7 @@ class Intervals:
 
     @property
     def members(self) -> dict[str, Member]:
-        members = dict(team_of(self._collection).members)
+        members = dict(member_set_of(self._collection).members)
         return members if self._bare_name is None else {self._bare_name: members[_BARE]}
 
     @property
@@ -81,10 +81,10 @@ class Intervals:
 
     def close(self, step: int) -> None:
         """End the interval: start its one collective, and begin the next."""
-        team = team_of(self._collection)
+        member_set = member_set_of(self._collection)
         if self._token_source is not None:
-            team = team._replace(members={**team.members, _TOKENS: _count_of(self._token_source)})
-        pending = team.values_later()
+            member_set = member_set._replace(members={**member_set.members, _TOKENS: _count_of(self._token_source)})
+        pending = member_set.values_later()
         self.discard()
         now = perf_counter()
         self._in_flight.append(_InFlight(pending, step, step - self.opened_at, now - self._opened_when))

@@ -12,7 +12,7 @@ from ddp_metrics.kernels import cpu, dispatch
 from ddp_metrics.kernels.cpu import COUNT, STEP_COUNT, STEP_NONFINITE, STEP_SUM, SUM
 from ddp_metrics.kernels.reference import Mode
 from ddp_metrics.state.base import PLACEMENT
-from ddp_metrics.state.tally import Tally, follow
+from ddp_metrics.state.tally import Tally, move_to_input
 
 _NUMBERS = (float, int)
 
@@ -104,7 +104,7 @@ class Addition:
 
 
 def _make_ready(addition: Addition) -> None:
-    follow(addition.tallies, (addition.value, addition.weight))
+    move_to_input(addition.tallies, (addition.value, addition.weight))
     for each in addition.tallies:
         if each.has_history:
             each.make_room()

@@ -119,7 +119,7 @@ class GroupedTally(Tally):
         return (ids < 0) | (ids >= self._size)
 
     def _add(self, value: Operand, weight: Operand, group: int | Tensor) -> None:
-        device = self.follow(value, weight, group)
+        device = self.move_to_input(value, weight, group)
         terms = reference.terms(value, weight, self.skips_nonfinite, device)
         ids = torch.full((), group, device=device) if isinstance(group, int) else transfer(group, device)
         # Add up the elements that share an id first: a scatter with many repeats is slow on a GPU.

@@ -148,7 +148,7 @@ class KeyedTally(Tally):
         return partial(self._add, entries)
 
     def _add(self, entries: dict[str, tuple[Operand, Operand]]) -> None:
-        self.follow(*[each for pair in entries.values() for each in pair])
+        self.move_to_input(*[each for pair in entries.values() for each in pair])
         self._admit(entries)
         self._step_keys, mode = list(entries), Mode(self.skips_nonfinite)
         for key, (value, weight) in entries.items():

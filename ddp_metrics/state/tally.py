@@ -49,7 +49,7 @@ class Tally(BufferedState):
 
     Args:
         keep: The share of the totals that survives an update.
-        is_running: Whether it spans reports and epochs, and so is not reset with them.
+        spans_reports: Whether it spans reports and epochs, and so is not reset with them.
         cells: The length of the buffer, for the kinds that keep more than the row.
     """
 
@@ -62,8 +62,8 @@ class Tally(BufferedState):
     has_keys: ClassVar[bool] = False
     labels: Sequence[str] | None = None
 
-    def __init__(self, keep: float = 1.0, *, is_running: bool = False, cells: int = ROW) -> None:
-        self.keep, self.is_running, self._cells = keep, is_running, cells
+    def __init__(self, keep: float = 1.0, *, spans_reports: bool = False, cells: int = ROW) -> None:
+        self.keep, self.spans_reports, self._cells = keep, spans_reports, cells
         self.skips_nonfinite = False
         self.log = UpdateLog()
         self.bind(self.blank(torch.get_default_device()))
@@ -148,11 +148,11 @@ class Tally(BufferedState):
         if self.log.gate is not None:
             self.log.gate()
 
-    def follow(self, *operands: Any) -> torch.device:
-        return follow([self], operands)
+    def move_to_input(self, *operands: Any) -> torch.device:
+        return move_to_input([self], operands)
 
 
-def follow(tallies: Sequence[Tally], operands: Sequence[Operand]) -> torch.device:
+def move_to_input(tallies: Sequence[Tally], operands: Sequence[Operand]) -> torch.device:
     """Bring the tallies to the input's device. They never leave an accelerator for the CPU: that is a host sync."""
     device = leading_device(operands)
     if device == CPU:

@@ -28,7 +28,7 @@ class WindowTally(Tally):
 
     def __init__(self, window: int) -> None:
         self._window = window
-        super().__init__(keep=0.0, is_running=True, cells=TOTAL.start + 3 * window)
+        super().__init__(keep=0.0, spans_reports=True, cells=TOTAL.start + 3 * window)
 
     @property
     def shape(self) -> dict[str, Any]:

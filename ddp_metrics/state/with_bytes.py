@@ -50,7 +50,7 @@ class ByteTally(Tally):
         return [*super().step_snapshot(), NumberPart(self._declared, self.data[_STEP_BYTES].clone())]
 
     def _add(self, value: Operand, weight: Operand, num_bytes: Operand) -> None:
-        device = self.follow(value, weight, num_bytes)
+        device = self.move_to_input(value, weight, num_bytes)
         sizes = reference.valid_amounts(widen(num_bytes, device))
         accumulate([self.data], value, weight, Mode(self.skips_nonfinite))
         if sizes.ndim:

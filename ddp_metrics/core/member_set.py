@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.member import Member
-from ddp_metrics.core.reduction import Reduction, Terms, start_reduction
+from ddp_metrics.core.reduction import Reduction, SyncSettings, start_reduction
 from ddp_metrics.core.results import Snapshot, map_tensors, next_serial
 from ddp_metrics.kernels.devices import CPU, leading_device, widen
 from ddp_metrics.kernels.rows import TOTAL
@@ -29,7 +29,7 @@ def uncompiled(function: Callable[[], T]) -> T:
     return torch.compiler.disable(function)() if torch.compiler.is_compiling() else function()
 
 
-class Team(NamedTuple):
+class MemberSet(NamedTuple):
     """Members by key. There is one reduction for each process group among them."""
 
     members: Mapping[str, Member]
@@ -66,18 +66,20 @@ class Team(NamedTuple):
 
         def reduce() -> None:
             for route, members in self._by_route(on_step=on_step).items():
-                start_reduction([snapshots[key] for key in members], self.terms(call, route, members)).finish()
+                start_reduction([snapshots[key] for key in members], self.sync_settings(call, route, members)).finish()
 
         uncompiled(reduce)
         return snapshots
 
-    def terms(self, call: str, route: Route | None, members: Mapping[str, Member], *, blocks: bool = True) -> Terms:
+    def sync_settings(
+        self, call: str, route: Route | None, members: Mapping[str, Member], *, blocks: bool = True
+    ) -> SyncSettings:
         if route is None:
-            return Terms(None, Agenda(call), False, None)
+            return SyncSettings(None, Agenda(call), False, None)
         checks, timeouts = zip(*(member.options for member in members.values()), strict=True)
         check = True in checks or (False not in checks and self.check_ranks)
         timeout = min(filter(None, timeouts), default=self.sync_timeout)
-        return Terms(route, self.agenda(call, members), check and blocks, timeout)
+        return SyncSettings(route, self.agenda(call, members), check and blocks, timeout)
 
     def _require_totals_count_once(self) -> None:
         for member in self.members.values():
@@ -100,8 +102,8 @@ class Team(NamedTuple):
             at_once = [key for key in snapshots if members[key].computes_at_once]
             all_means = _snapshot_of_means(list(means.values()))
             # What blocks in any case may as well be checked first.
-            terms = self.terms("compute()", route, members, blocks=blocks or bool(at_once))
-            reduction = start_reduction([all_means, *snapshots.values()], terms)
+            settings = self.sync_settings("compute()", route, members, blocks=blocks or bool(at_once))
+            reduction = start_reduction([all_means, *snapshots.values()], settings)
             computation.add(reduction, list(means), all_means, snapshots, at_once)
         return computation
 
@@ -178,7 +180,7 @@ class _Computation:
 
 
 class PendingValues:
-    """The values of a team, as of a snapshot, on their way."""
+    """The values of a set of members, as of a snapshot, on their way."""
 
     def __init__(self, computation: _Computation) -> None:
         self._computation = computation
