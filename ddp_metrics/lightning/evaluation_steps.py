@@ -1,4 +1,4 @@
-"""The step values of an evaluation. They wait for the loader's end, since ranks may run different numbers of batches."""
+"""The step values of an evaluation. They wait for the loader's end, since some ranks may run more batches."""
 
 from __future__ import annotations
 

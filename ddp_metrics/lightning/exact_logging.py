@@ -102,8 +102,8 @@ class ExactLogging(_Module):
         is_metric = type(value) is not Tensor and type(value) is not float and isinstance(value, Metric)
         if (weight is not None or transform is not None) and (is_metric or rank_zero_only or enable_graph):
             raise ValueError(
-                f"`self.log({name!r}, ...)` takes no `weight` or `transform` with a metric, which has its own, nor with "
-                "`rank_zero_only` or `enable_graph`, which leave the value to Lightning."
+                f"`self.log({name!r}, ...)` takes no `weight` or `transform` with a metric, which has its own, nor "
+                "with `rank_zero_only` or `enable_graph`, which leave the value to Lightning."
             )
         if ledger is None or rank_zero_only or enable_graph:
             if ledger is None and trainer is not None and weight is not None and isinstance(value, Tensor):
@@ -170,7 +170,7 @@ class ExactLogging(_Module):
         return None
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """Lightning's, but with an error rather than a hang or garbage if cutting the repeats has left unequal shapes."""
+        """Lightning's, but it raises, and does not hang, if cutting the repeats has left unequal shapes."""
         trainer, _ = compat.trainer_and_hook(self)
         coordinator = compat.listener_of(trainer)
         if coordinator is not None and coordinator.has_cut_repeats and not trainer.training:
@@ -181,8 +181,8 @@ class ExactLogging(_Module):
             shapes = gather_objects(own, group)
             if any(each != shapes[0] for each in shapes):
                 raise SyncError(
-                    f"`self.all_gather` was given other shapes on other ranks: {shapes!r:.300}. ExactLogging has cut the "
-                    "sampler's repeats, so the ranks hold unequal numbers of samples. Log with a `weight` or a metric "
-                    "instead, or set `drop_repeats = False` on the module to keep the repeats."
+                    f"`self.all_gather` was given other shapes on other ranks: {shapes!r:.300}. ExactLogging has cut "
+                    "the sampler's repeats, so the ranks hold unequal numbers of samples. Log with a `weight` or a "
+                    "metric instead, or set `drop_repeats = False` on the module to keep the repeats."
                 )
         return super().all_gather(data, group, sync_grads)

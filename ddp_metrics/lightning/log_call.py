@@ -88,8 +88,8 @@ def first_call(ledger: Ledger, call: Call, value: Any) -> Logged:
         metric = logged.member.metric
         if not logged.member.has_global_steps and not metric.dist_sync_on_step:
             compat.warn_on_main(
-                f"On step, {name!r} is rank 0's value alone, because a {type(metric).__name__} cannot be reduced later. "
-                "Log it on epoch, build it with `dist_sync_on_step=True`, or put it on `ExactMetric`."
+                f"On step, {name!r} is rank 0's value alone, because a {type(metric).__name__} cannot be reduced "
+                "later. Log it on epoch, build it with `dist_sync_on_step=True`, or put it on `ExactMetric`."
             )
     return logged
 

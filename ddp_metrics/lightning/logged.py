@@ -25,7 +25,7 @@ _SIGNS: Final = {"max": 1.0, "min": -1.0}
 
 
 class Key(NamedTuple):
-    """All that tells one logged thing from another. It is plain data, which the ranks exchange and a checkpoint holds."""
+    """All that tells one logged thing from another. It is plain data, for other ranks and for checkpoints."""
 
     hook: str
     name: str

@@ -26,8 +26,9 @@ class Pitfalls:
             self._keys.update(differing)
             warn_on_main(
                 f"The ranks have different values for {', '.join(map(repr, differing))}, so what is logged is rank 0's "
-                "alone. Put `ExactLogging` first among the module's bases. Without it, log a metric such as MeanLoss in "
-                "place of a plain number, or pass `sync_dist=True`; and on step, use StepReport or `dist_sync_on_step=True`."
+                "alone. Put `ExactLogging` first among the module's bases. Without it, log a metric such as MeanLoss "
+                "in place of a plain number, or pass `sync_dist=True`; and on step, use StepReport or "
+                "`dist_sync_on_step=True`."
             )
 
     def check_metrics(self, trainer: Trainer, loops: Sequence[set[tuple[int, int | None]]], reported: set[int]) -> None:
