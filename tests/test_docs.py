@@ -25,13 +25,9 @@ def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     program, namespace = python_of(page), {"__name__": "docs"}
     exec(compile(program, page, "exec"), namespace)
+    # Lightning prints much of its own, so that page asserts instead.
     if page.stem == "lightning":
-        assert set(namespace["trainer"].callback_metrics) == {
-            "train/loss",
-            "train/perplexity",
-            "val/loss",
-            "val/perplexity",
-        }
+        assert program.count("\nassert ") == program.count("L.Trainer(")
     else:
         assert capsys.readouterr().out.splitlines() == promised(program)
 
@@ -51,7 +47,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_public_name_is_in_the_manual():

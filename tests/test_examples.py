@@ -33,12 +33,14 @@ def test_raw_ddp(tmp_path):
 
 def test_lightning_module(tmp_path):
     finished = on_two_ranks("lightning_module.py", "--devices", 2, "--samples", 64, "--output", tmp_path)
-    assert len(re.findall(r"epoch \d \| step \d \| train/loss .* val_unseen/perplexity", finished.stderr)) == 2
+    assert len(re.findall(r"epoch \d \| step \d \| train/loss .* val/perplexity", finished.stderr)) == 2
     assert "different values" not in finished.stderr
     assert "repeats" not in finished.stderr
     logged = read_scalars(tmp_path / "lightning_module" / "version_0")
-    # Both epochs have the same tokens, and one interval spans them.
-    assert logged["step/loss"] == [(4, pytest.approx(sum(loss for _, loss in logged["train/loss"]) / 2))]
+    assert [step for step, _ in logged["train/loss_step"]] == [1, 3]
+    assert logged["val/perplexity"] == [(step, pytest.approx(exp(loss), rel=1e-5)) for step, loss in logged["val/loss"]]
+    low, high = sorted(logged[f"val/by_domain/{name}"][-1][1] for name in ("ones", "twos"))
+    assert low < logged["val/loss"][-1][1] < high
 
 
 @pytest.mark.frameworks

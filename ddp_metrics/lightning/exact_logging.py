@@ -116,7 +116,7 @@ class ExactLogging(_Module):
                 *arguments, sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
             )
 
-        call = (
+        call: tuple[Any, ...] = (
             *(hook, name, ledger.results.dataloader_idx, prog_bar, logger, on_step, on_epoch, reduce_fx),
             *(sync_dist_group, add_dataloader_idx, transform is None, id(value) if is_metric else None),
         )

@@ -49,8 +49,9 @@ def has_known_repeats(loader: Any) -> bool:
         sampler = loader.sampler if loader.batch_sampler is None else _batching(loader.batch_sampler)[0]
     except _UnknownPadding:
         return False
-    is_padded = isinstance(sampler, DistributedSampler) and _pads_at_the_end(sampler)
-    return is_padded and sampler.total_size > _dataset_length(sampler)
+    if not isinstance(sampler, DistributedSampler) or not _pads_at_the_end(sampler):
+        return False
+    return sampler.total_size > _dataset_length(sampler)
 
 
 def without_repeats(loader: DataLoader[Any]) -> DataLoader[Any]:
