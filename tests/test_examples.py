@@ -18,17 +18,23 @@ def on_two_ranks(example, *arguments):
 
 
 def steps_shown(finished):
-    return re.findall(r"step (\d+/\d+) \| loss \d", finished.stderr)
+    return re.findall(r"step (\d+/\d+) (?:\| \S+ \S+ )?\| loss \d", finished.stderr)
 
 
 def test_raw_ddp(tmp_path):
-    # 41 batches for each rank make 11 steps an epoch.
-    finished = on_two_ranks("raw_ddp.py", "--samples", 650, "--output", tmp_path)
-    assert steps_shown(finished) == ["20/22", "22/22"]
+    first = on_two_ranks("raw_ddp.py", "--steps", 32, "--output", tmp_path)
+    assert steps_shown(first) == ["10/32", "20/32", "30/32", "32/32"]
     logged = read_scalars(tmp_path)
-    assert logged["perplexity"] == [(step, pytest.approx(exp(loss), rel=1e-5)) for step, loss in logged["loss"]]
-    (perplexity,) = re.findall(r"validation perplexity (\S+)", finished.stdout)
-    assert float(perplexity) < logged["perplexity"][0][1]
+    assert logged["val/perplexity"] == [(20, pytest.approx(exp(logged["val/loss"][0][1]), rel=1e-5))]
+    for (_, loss), (_, ones), (_, twos) in zip(*map(logged.get, ("loss", "domain/ones", "domain/twos")), strict=True):
+        assert min(ones, twos) < loss < max(ones, twos)
+    # A step has 64 samples, with 8.5 targets each on average.
+    assert logged["tokens_seen"][-1] == (32, pytest.approx(32 * 64 * 8.5, rel=0.05))
+
+    # It goes on from step 25, in the middle of an interval.
+    second = on_two_ranks("raw_ddp.py", "--steps", 32, "--output", tmp_path)
+    lines = [re.findall(r"step \d+/32 \| grad_norm.*twos \S+", each.stderr) for each in (first, second)]
+    assert (len(lines[0]), lines[1]) == (4, lines[0][2:])
 
 
 def test_lightning_module(tmp_path):

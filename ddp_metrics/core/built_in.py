@@ -21,7 +21,7 @@ from ddp_metrics.kernels.devices import CPU, transfer
 from ddp_metrics.state.base import State
 from ddp_metrics.state.bundle import Bundle
 from ddp_metrics.state.parts import Keys
-from ddp_metrics.state.tally import FIELDS, Commit, Tally
+from ddp_metrics.state.tally import FIELDS, Commit, Tally, rows_with_data
 
 M = TypeVar("M", bound="BuiltInMetric")
 P = ParamSpec("P")
@@ -81,6 +81,7 @@ class BuiltInMember(ExactMember):
         self._of_mean = _OF_MEAN.get(kind.compute)
         self.from_mean = None if self._of_mean is None else self._from_mean
         self._has_own_formula = kind.compute not in _OF_MEAN
+        self.data_in = None if self._has_own_formula else self._data_in
         self.skips_nonfinite = False
 
     def declare(self, state: State) -> None:
@@ -196,6 +197,13 @@ class BuiltInMember(ExactMember):
                 f"for each of {len(names)} names. It gave {describe(numbers)}."
             )
         return dict(zip(names, numbers.unbind(), strict=True))
+
+    def _data_in(self, snapshot: Snapshot) -> Any:
+        has_data = rows_with_data(snapshot.values())
+        if not self.tally.is_vector:
+            return has_data.any()
+        names = self.tally.labels if snapshot.keys is None else snapshot.keys
+        return has_data if names is None else dict(zip(names, has_data.unbind(), strict=True))
 
     def totals(self) -> Totals:
         if self.view is None:

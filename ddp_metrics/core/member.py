@@ -47,6 +47,8 @@ class Member(ABC):
     """Whether its value for a step is what `compute` gives then."""
     counts_an_interval = False
     """Whether its state `count` is the weight of all updates since the last reset."""
+    data_in: Callable[[Snapshot], Any] | None = None
+    """Whether reduced states hold any data, for the whole result or for each of its parts; None if they do not tell."""
     has_shown_a_step = False
     """Whether a batch's value has been handed out since the last reset."""
 

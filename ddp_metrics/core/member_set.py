@@ -14,7 +14,7 @@ from ddp_metrics.core.reduction import Reduction, SyncSettings, start_reduction
 from ddp_metrics.core.results import Snapshot, map_tensors, next_serial
 from ddp_metrics.kernels.devices import CPU, leading_device, widen
 from ddp_metrics.kernels.rows import TOTAL
-from ddp_metrics.state.tally import RowsPart
+from ddp_metrics.state.tally import RowsPart, rows_with_data
 from ddp_metrics.sync.payload import Route
 from ddp_metrics.sync.rank_check import Agenda
 from ddp_metrics.sync.streams import Bookmark
@@ -42,8 +42,8 @@ class MemberSet(NamedTuple):
     def values(self) -> dict[str, Any]:
         return uncompiled(lambda: self._start_values(blocks=True).finish())
 
-    def values_later(self) -> PendingValues:
-        return PendingValues(self._start_values(blocks=False))
+    def values_later(self, *, checks_ranks: bool = False) -> PendingValues:
+        return PendingValues(self._start_values(blocks=checks_ranks))
 
     def global_snapshots(self, call: str) -> dict[str, Snapshot]:
         self._require_totals_count_once()
@@ -178,6 +178,16 @@ class _Computation:
                 member.latest.offer(values[key], self._serial)
         return values
 
+    def data(self) -> dict[str, Any]:
+        """Each member's `data_in`, once the reductions have finished."""
+        data: dict[str, Any] = {}
+        for keys, all_means in self._means:
+            data.update(zip(keys, rows_with_data(all_means.values()).tolist(), strict=True))
+        for key, snapshot in self._snapshots.items():
+            if (data_in := self._members[key].data_in) is not None:
+                data[key] = map_tensors(data_in(snapshot), Tensor.tolist)
+        return data
+
 
 class PendingValues:
     """The values of a set of members, as of a snapshot, on their way."""
@@ -202,6 +212,11 @@ class PendingValues:
         with self._queued.beside_training():
             values: dict[str, Any] = map_tensors(self.wait(), Tensor.tolist)
         return values
+
+    def data_on_host(self) -> dict[str, Any]:
+        """After `wait_on_host`, bools that say which members, or which of their parts, had data."""
+        with self._queued.beside_training():
+            return self._computation.data()
 
 
 class PendingResult:

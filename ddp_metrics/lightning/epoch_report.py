@@ -1,7 +1,6 @@
 """One line an epoch, with the values that ModelCheckpoint sees."""
 
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ddp_metrics.inputs import describe
@@ -11,6 +10,7 @@ from ddp_metrics.lightning.pitfalls import Pitfalls
 from ddp_metrics.reporting.formatting import step_field, value_fields
 from ddp_metrics.reporting.output import log_line
 from ddp_metrics.reporting.report import Report, flat_values
+from ddp_metrics.reporting.wildcards import checked_wildcards, matching
 from ddp_metrics.sync.collectives import gather_objects
 
 
@@ -32,10 +32,7 @@ class EpochReport(Callback):
     ) -> None:
         if on_synced is not None and not callable(on_synced):
             raise TypeError(f"`on_synced` must be a function or None, got {describe(on_synced)}.")
-        patterns = ["*"] if keys is None else [keys] if isinstance(keys, str) else keys
-        if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
-            raise TypeError(f"`keys` must be a list of wildcards such as 'val/*', got {describe(keys)}.")
-        self._on_synced, self._patterns = on_synced, list(patterns)
+        self._on_synced, self._patterns = on_synced, checked_wildcards("*" if keys is None else keys, "keys")
         self._pitfalls = Pitfalls()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -64,11 +61,7 @@ class EpochReport(Callback):
             trainer, list(map(coordinator.logged_by_loader, loops)), coordinator.reported_ids()
         )
         # Rank 0's values on every rank, so that what `on_synced` decides is the same everywhere.
-        values = {
-            key: value
-            for key, value in sorted(ranks[0][0].items())
-            if any(key == pattern or fnmatchcase(key, pattern) for pattern in self._patterns)
-        }
+        values = {key: ranks[0][0][key] for key in sorted(matching(ranks[0][0], self._patterns))}
         step = trainer.global_step
         if trainer.is_global_zero:
             log_line([heading, step_field(step, None), *value_fields(values)])

@@ -63,6 +63,8 @@ class StepReport(Callback):
         self._close(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._intervals is not None:
+            self._intervals.wait_briefly()
         with suppress(SyncError):
             self._send(trainer)
         self._close(trainer)
@@ -95,7 +97,7 @@ class StepReport(Callback):
         self._send(trainer)
 
     def _send(self, trainer: Trainer, wait_through: float = -1) -> None:
-        for report in () if self._intervals is None else self._intervals.finished(wait_through):
+        for report, reading in () if self._intervals is None else self._intervals.finished(wait_through):
             for logger in trainer.loggers:
-                logger.log_metrics(dict(report.values), step=report.step)
+                logger.log_metrics(dict(reading.with_data), step=report.step)
                 logger.save()

@@ -1,11 +1,13 @@
 """Turns a report into the fields of a line."""
 
-from collections.abc import Mapping
-from typing import Final
+from collections.abc import Mapping, Sequence
+from typing import Final, NamedTuple
 
 from tqdm import tqdm
 
+from ddp_metrics.reporting.readings import Reading
 from ddp_metrics.reporting.report import Report
+from ddp_metrics.reporting.wildcards import matching
 
 SEPARATOR: Final = " | "
 
@@ -23,9 +25,28 @@ def step_field(step: int, total: int | None) -> str:
     return f"step {step}" if total is None else f"step {step}/{total}"
 
 
-def progress_fields(report: Report, total: int | None) -> list[str]:
-    """In order of importance, since a narrow terminal drops the last."""
-    fields = [step_field(report.step, total), *value_fields(report.values)]
+class Line(NamedTuple):
+    """The fields of a line, in their order. A narrow terminal drops the `parts` first, and then the last."""
+
+    leading: list[str]
+    parts: list[str]
+    speeds: list[str]
+
+    @property
+    def fields(self) -> list[str]:
+        return [*self.leading, *self.parts, *self.speeds]
+
+
+def line_of(report: Report, reading: Reading, total: int | None, show: Sequence[str] | None) -> Line:
+    values = reading.with_data
+    chosen = [name for name in values if name in reading.scalar_names] if show is None else matching(values, show)
+    parts = {name: each for name, each in values.items() if show is None and name not in reading.scalar_names}
+    leading = [step_field(report.step, total), *value_fields({name: values[name] for name in chosen})]
+    return Line(leading, value_fields(parts), _speed_fields(report, total))
+
+
+def _speed_fields(report: Report, total: int | None) -> list[str]:
+    fields = []
     if pace := report.steps_per_second:
         fields.append(f"{tqdm.format_sizeof(pace)} steps/s" if pace >= 1 else f"{1 / pace:.1f} s/step")
     if report.tokens_per_second is not None:

@@ -9,7 +9,7 @@ from typing import Final
 from tqdm import tqdm
 from tqdm.utils import disp_len
 
-from ddp_metrics.reporting.formatting import SEPARATOR, step_field
+from ddp_metrics.reporting.formatting import SEPARATOR, Line, step_field
 
 _MORE: Final = " ..."
 _NARROWEST_BAR: Final = 12
@@ -36,20 +36,31 @@ class TerminalLine:
     def __init__(self, step: int, total: int | None) -> None:
         self._bar = tqdm(desc=step_field(step, total), total=total, bar_format="{desc}", ncols=_width(), nrows=20)
 
-    def show(self, step: int, fields: list[str]) -> None:
+    def show(self, step: int, line: Line) -> None:
         bar, width = self._bar, _width()
-        text = fields[0]
-        for position, field in enumerate(fields[1:], 2):
-            if disp_len(text + SEPARATOR + field + _MORE * (position < len(fields))) > width:
-                text += _MORE
-                break
-            text += SEPARATOR + field
+        text = _fitted(line, width)
         has_bar = 0 < step <= (bar.total or 0) and width - disp_len(text) >= _NARROWEST_BAR
         bar.ncols, bar.n, bar.bar_format = width, step, "{desc} |{bar}|" if has_bar else "{desc}"
         bar.set_description_str(text)
 
     def close(self) -> None:
         self._bar.close()
+
+
+def _fitted(line: Line, width: int) -> str:
+    leading, parts, speeds = line
+    # Every field takes room, so no more than these can fit.
+    parts = parts[:width]
+    text = SEPARATOR.join([*leading, *parts, *speeds])
+    while disp_len(text) > width and (parts or speeds or len(leading) > 1):
+        if parts:
+            parts = parts[:-1]
+        elif speeds:
+            speeds = speeds[:-1]
+        else:
+            leading = leading[:-1][:width]
+        text = SEPARATOR.join([*leading, *parts, *speeds]) + _MORE
+    return text
 
 
 def _width() -> int:

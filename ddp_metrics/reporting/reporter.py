@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
@@ -13,10 +13,12 @@ from torchmetrics import Metric
 
 from ddp_metrics.core.collection import MetricCollection
 from ddp_metrics.inputs import describe, whole_number
-from ddp_metrics.reporting.formatting import progress_fields
+from ddp_metrics.reporting.formatting import line_of
 from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.reporting.output import TerminalLine, log_line
+from ddp_metrics.reporting.readings import Reading, ReportedMetrics
 from ddp_metrics.reporting.report import Report
+from ddp_metrics.reporting.wildcards import checked_wildcards
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import global_rank, rank_and_size
 
@@ -40,8 +42,10 @@ class Reporter:
         total: The run's optimizer steps; see `optimizer_steps`.
         start: The step that the run resumes from.
         tokens: The member whose count is a number of tokens, for tokens per second.
-        writer: A TensorBoard `SummaryWriter`. Only global rank 0's is used.
+        writer: A TensorBoard `SummaryWriter`, or a function `write(values, step)` such as `mlflow.log_metrics`. Global
+            rank 0's gets each report as soon as it is there.
         on_report: Called with each `Report`, on every rank at the same step, at most `every` or 10 steps after it.
+        show: Wildcards that choose the values in the line, and their order. By default it has all, the scalars first.
 
     >>> from ddp_metrics import MeanLoss
     >>> loss = MeanLoss(name="loss")
@@ -53,6 +57,9 @@ class Reporter:
     3 {'loss': 4.0}
     """
 
+    # For one that release 0.1.0 has pickled.
+    _patterns: list[str] | None = None
+
     def __init__(
         self,
         metrics: Metric | MetricCollection,
@@ -63,14 +70,16 @@ class Reporter:
         tokens: str | None = None,
         writer: Any = None,
         on_report: Callable[[Report], object] | None = None,
+        show: str | Sequence[str] | None = None,
     ) -> None:
         every = whole_number(every, "every", least=1)
         self._total = None if total is None else whole_number(total, "total", least=0)
         self._step = whole_number(start, "start", least=0)
-        if writer is not None and not hasattr(writer, "add_scalar"):
-            raise TypeError(f"`writer` must be a SummaryWriter, got {describe(writer)}. For others, use `on_report`.")
+        if writer is not None and not hasattr(writer, "add_scalar") and not callable(writer):
+            raise TypeError(f"`writer` must be a SummaryWriter or a function (values, step), got {describe(writer)}.")
         if on_report is not None and not callable(on_report):
             raise TypeError(f"`on_report` must be a function or None, got {describe(on_report)}.")
+        self._patterns = None if show is None else checked_wildcards(show, "show")
         self._intervals = Intervals(metrics, every, self._step, tokens)
         self._writer, self._on_report, self._lag = writer, on_report, min(every, MAX_LAG)
         self._terminal: TerminalLine | None = None
@@ -82,6 +91,7 @@ class Reporter:
         if self._is_open:
             raise RuntimeError("This Reporter is already in use by another `with` block.")
         self._intervals.warm_up()
+        self._intervals.close_restored()
         self._is_open = True
         if global_rank() == 0 and sys.stderr.isatty():
             self._terminal = TerminalLine(self._step, self._total)
@@ -101,6 +111,56 @@ class Reporter:
         else:
             self._step = number
 
+    @contextmanager
+    def evaluating(self, metrics: Metric | MetricCollection) -> Iterator[None]:
+        """Stop the clock for an evaluation. At the block's end, report `metrics` at the current step and reset them.
+
+        Use it on every rank. The report has reached the line, the writer and `on_report` when the block is left.
+
+        Args:
+            metrics: A metric or a `MetricCollection`, with other names than those of training.
+
+        >>> from ddp_metrics import MeanLoss
+        >>> loss, val_loss = MeanLoss(name="loss"), MeanLoss(name="val/loss")
+        >>> with Reporter(loss, every=1, writer=print) as reporter:
+        ...     loss.update(2.0)
+        ...     reporter.step()
+        ...     with reporter.evaluating(val_loss):
+        ...         val_loss.update(3.0)
+        {'loss': 2.0} 1
+        {'val/loss': 3.0} 1
+        """
+        self._require_open("Use `evaluating`")
+        evaluated, intervals = ReportedMetrics(metrics), self._intervals
+        self._check_apart_from_training(evaluated)
+        # Or they would show only once the evaluation is over.
+        self._show(wait_through=inf)
+        with intervals.clock_stopped():
+            try:
+                yield
+                reading = evaluated.start_reading({}, checks_ranks=True).read(intervals.warn)
+            finally:
+                # After an exception too, or the next evaluation would count these samples twice.
+                metrics.reset()
+            self._send(intervals.report_of(reading, self._step), reading, terminal=None)
+            self._deliver(through=inf)
+
+    def _check_apart_from_training(self, evaluated: ReportedMetrics) -> None:
+        training = self._intervals.metrics.members_by_full_name
+        in_use = {id(each) for member in training.values() for each in (member.metric, *member.inner_metrics)}
+        for name, member in evaluated.members_by_full_name.items():
+            if not in_use.isdisjoint(map(id, (member.metric, *member.inner_metrics))):
+                raise ValueError(
+                    f"The metric {name!r} is one of training's, so their data would be mixed. Evaluate with a "
+                    '`clone()`, such as `metrics.clone(prefix="val/")`.'
+                )
+            if name in training:
+                self._intervals.warn(
+                    ("shared name", name),
+                    f"Training and evaluation both report a {name!r}, so a tracker draws them as one curve. Give the "
+                    'evaluation\'s another `name`, or a `prefix` such as "val/".',
+                )
+
     def __exit__(self, error_type: object, *_: object) -> None:
         try:
             if error_type is None:
@@ -109,8 +169,9 @@ class Reporter:
                 self._show(wait_through=inf)
                 self._deliver(through=inf)
             else:
-                # The other ranks may be gone: start nothing, wait for nothing, and leave the first error in view.
+                # The other ranks may be gone: start nothing, and leave the first error in view.
                 with suppress(SyncError):
+                    self._intervals.wait_briefly()
                     self._show()
         finally:
             self._is_open, self._busy_at = False, 0
@@ -120,9 +181,12 @@ class Reporter:
             if global_rank() == 0 and hasattr(self._writer, "flush"):
                 self._writer.flush()
 
-    def _work(self, step: int) -> None:
+    def _require_open(self, advice: str) -> None:
         if not self._is_open:
-            raise RuntimeError("Call `step()` inside `with Reporter(...) as reporter:`, which reports the last steps.")
+            raise RuntimeError(f"{advice} inside `with Reporter(...) as reporter:`, which reports the last steps.")
+
+    def _work(self, step: int) -> None:
+        self._require_open("Call `step()`")
         self._step, intervals = step, self._intervals
         if step >= intervals.due_at:
             intervals.close(step)
@@ -131,19 +195,24 @@ class Reporter:
         self._busy_at = intervals.due_at if intervals.is_idle and not self._undelivered else step + 1
 
     def _show(self, wait_through: float = -1) -> None:
-        for report in self._intervals.finished(wait_through):
-            if self._on_report is not None:
-                self._undelivered.append(report)
-            if not report.is_main:
-                continue
-            fields = progress_fields(report, self._total)
-            if self._terminal is None:
-                log_line(fields)
-            else:
-                self._terminal.show(report.step, fields)
-            if self._writer is not None:
-                for name, value in report.values.items():
-                    self._writer.add_scalar(name, value, report.step)
+        for report, reading in self._intervals.finished(wait_through):
+            self._send(report, reading, self._terminal)
+
+    def _send(self, report: Report, reading: Reading, terminal: TerminalLine | None) -> None:
+        if self._on_report is not None:
+            self._undelivered.append(report)
+        if not report.is_main:
+            return
+        line = line_of(report, reading, self._total, self._patterns)
+        if terminal is None:
+            log_line(line.fields)
+        else:
+            terminal.show(report.step, line)
+        if hasattr(self._writer, "add_scalar"):
+            for name, value in reading.with_data.items():
+                self._writer.add_scalar(name, value, report.step)
+        elif self._writer is not None and reading.with_data:
+            self._writer(reading.with_data, report.step)
 
     def _deliver(self, through: float) -> None:
         while self._on_report is not None and self._undelivered and self._undelivered[0].step <= through:

@@ -42,6 +42,11 @@ class RowsPart(Part):
         return dict(zip(FIELDS, self.rows.unbind(1), strict=True))
 
 
+def rows_with_data(fields: Mapping[str, Tensor]) -> Tensor:
+    """Values that were all skipped as non-finite are data too, since their NaN should be seen."""
+    return (fields["count"] != 0) | (fields["nonfinite"] != 0)
+
+
 class Tally(BufferedState):
     """One row that `kernels.rows` describes. It is written in place, so that captured CUDA graphs stay valid.
 

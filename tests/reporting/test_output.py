@@ -10,7 +10,9 @@ import pytest
 from tqdm import tqdm
 
 from ddp_metrics import MeanLoss, Report, Reporter
-from ddp_metrics.reporting.formatting import progress_fields
+from ddp_metrics.reporting import output
+from ddp_metrics.reporting.formatting import Line, line_of
+from ddp_metrics.reporting.readings import Reading
 from tests.support.watch import log_lines
 
 
@@ -20,6 +22,11 @@ def run(name="loss"):
         for step in range(4):
             loss.update(step / 3, 1000)
             reporter.step()
+
+
+def progress_fields(report, total):
+    values = report.values
+    return line_of(report, Reading(values, values, set(values), True, True, {}), total, None).fields
 
 
 def test_the_fields_of_a_line():
@@ -88,6 +95,24 @@ def test_a_wide_terminal_shows_one_line_that_updates_in_place(monkeypatch):
 @pytest.mark.parametrize(("columns", "last"), [(32, "step 4/4 | loss 0.833333 ..."), (20, "step 4/4 ...")])
 def test_a_narrow_terminal_drops_whole_fields(monkeypatch, columns, last):
     assert on_a_terminal(monkeypatch, columns)[-1] == last
+
+
+@pytest.mark.parametrize(
+    ("width", "shown"),
+    [
+        (53, "step 1 | loss 2 | by/a 3 | by/b 4 | 5 steps/s | left"),
+        (51, "step 1 | loss 2 | by/a 3 | 5 steps/s | left ..."),
+        (40, "step 1 | loss 2 | 5 steps/s | left ..."),
+        (32, "step 1 | loss 2 | 5 steps/s ..."),
+    ],
+)
+def test_a_narrow_terminal_drops_the_parts_of_a_result_first(monkeypatch, width, shown):
+    monkeypatch.setattr(sys, "stderr", console := Console())
+    monkeypatch.setattr(output, "_width", lambda: width)
+    terminal = output.TerminalLine(0, None)
+    terminal.show(1, Line(["step 1", "loss 2"], ["by/a 3", "by/b 4"], ["5 steps/s", "left"]))
+    terminal.close()
+    assert console.getvalue().split("\r")[-1].strip() == shown
 
 
 def test_a_terminal_with_no_size_still_shows_the_line(monkeypatch):

@@ -190,6 +190,7 @@ def test_a_report_does_not_wait_for_the_gpu():
         ({"tokens": "sum"}, "a Total, whose count is not that of one interval"),
         ({"tokens": "last"}, "a LastValue, whose count"),
         ({"writer": "runs/"}, "SummaryWriter"),
+        ({"show": [1]}, "`show` must be a list of wildcards"),
         ({"on_report": 1}, "function"),
         ({"metrics": torchmetrics.MetricCollection([MeanLoss()])}, "ddp_metrics.MetricCollection"),
     ],
