@@ -18,7 +18,19 @@ _DECLARED_COUNT: Final = Declared(UPDATE_COUNT, "sum", torch.Size(), is_floating
 
 
 class Totals(NamedTuple):
-    """What a metric has accumulated on all ranks. Each field is shaped like the metric's result."""
+    """What a metric has accumulated on all ranks. Each field is shaped like the metric's result.
+
+    Args:
+        sum: The sum of ``value * weight``.
+        count: The sum of the weights.
+        nonfinite: How many values of positive weight were NaN or infinite.
+
+    >>> from ddp_metrics import MeanLoss
+    >>> loss = MeanLoss()
+    >>> loss.update(2.0, 100)
+    >>> [field.item() for field in loss.totals()]
+    [200.0, 100.0, 0.0]
+    """
 
     sum: Any
     count: Any

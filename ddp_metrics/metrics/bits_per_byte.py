@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 class BitsPerByte(BuiltInMetric):
     """The summed loss in bits, divided by the number of bytes of text that it covers.
 
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> bits = BitsPerByte()
     >>> bits.update(log(2), 6, num_bytes=24)  # 6 tokens of one bit each
     >>> bits.compute()

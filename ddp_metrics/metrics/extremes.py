@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 class Maximum(WeightedMetric):
     """The largest value of positive weight on any rank. It takes a second collective.
 
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> worst = Maximum()
     >>> worst.update(torch.tensor([1.0, 9.0, 3.0]), torch.tensor([1, 0, 1]))
     >>> worst.compute()
@@ -38,6 +41,9 @@ class Maximum(WeightedMetric):
 
 class Minimum(WeightedMetric):
     """The smallest value of positive weight on any rank. It takes a second collective.
+
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
 
     >>> best = Minimum()
     >>> best.update(torch.tensor([1.0, 9.0, 3.0]), torch.tensor([0, 1, 1]))

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 class GroupedMean(BuiltInMetric):
     """The weighted mean of each group, for at most 1,048,576 groups. A group with no data is NaN.
 
+    Args:
+        groups: The groups' names, or their number.
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     Names give a dict, such as the loss by domain:
 
     >>> import torch

@@ -24,6 +24,9 @@ class KeyedMean(BuiltInMetric):
     The ranks agree on the keys through the group's store before each reduction, so even `compute_async` waits until
     all have arrived.
 
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> terms = KeyedMean()
     >>> terms.update({"ce": 1.0, "aux": 0.5})
     >>> terms.update({"ce": 3.0})

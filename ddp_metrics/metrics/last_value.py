@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 class LastValue(WeightedMetric):
     """The weighted mean of each rank's most recent update. An update of weight 0 is still a step.
 
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> last = LastValue()
     >>> last.update(9.0, 5)
     >>> last.update(1.0, 10)

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 class MeanLoss(WeightedMetric):
     """The weighted mean of all updates on all ranks.
 
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> loss = MeanLoss()
     >>> loss.update(1.0, 1)  # a mean loss and its token count
     >>> loss.update(3.0, 3)

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 class MovingAverage(WeightedMetric):
     """A weighted mean whose sum and count are both multiplied by `decay` at each update, so it has no start-up bias.
 
+    Args:
+        decay: The share of the past that survives an update, between 0 and 1.
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> smooth = MovingAverage(0.5)
     >>> smooth.update(1.0)
     >>> smooth.update(4.0)

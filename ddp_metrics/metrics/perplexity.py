@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 class Perplexity(WeightedMetric):
     """The exponential of the weighted mean of a loss in nats. It is not a mean of perplexities.
 
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> from math import log
     >>> perplexity = Perplexity()
     >>> perplexity.update(log(2))

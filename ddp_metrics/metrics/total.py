@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 class Total(WeightedMetric):
     """The sum of ``value * weight`` on all ranks, such as the tokens seen so far. It is 0 before any update.
 
+    Args:
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> tokens = Total()
     >>> tokens.update(512)
     >>> tokens.update(384)

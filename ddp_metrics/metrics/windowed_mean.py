@@ -21,6 +21,10 @@ MAX_WINDOW: Final = 100_000
 class WindowedMean(WeightedMetric):
     """The weighted mean of each rank's last `window` updates, at most 100,000.
 
+    Args:
+        window: How many of the latest updates count.
+        options: Those that all metrics take, such as `nonfinite` and `process_group`.
+
     >>> recent = WindowedMean(2)
     >>> for loss in (float("nan"), 1.0, 3.0):
     ...     recent.update(loss)

@@ -12,16 +12,22 @@ from torch import Tensor
 class Report:
     """What `on_report` and `on_synced` get, on every rank at the same step. What is unknown is None.
 
+    Args:
+        step: The number of optimizer steps done when the values were taken.
+        epoch: The epoch, in a report of Lightning's.
+        values: One float for each name.
+        is_main: Whether this is global rank 0.
+        steps_per_second: The speed since the last report.
+        tokens_per_second: The same over all ranks, if the `Reporter` was told which member counts tokens.
+
     >>> Report(step=50, values={"loss": 2.5}, is_main=True).values["loss"]
     2.5
     """
 
     step: int
-    """The number of optimizer steps done when the values were taken."""
     epoch: int | None = None
     values: dict[str, float]
     is_main: bool
-    """Whether this is global rank 0."""
     steps_per_second: float | None = None
     tokens_per_second: float | None = None
 
