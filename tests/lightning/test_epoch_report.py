@@ -123,7 +123,8 @@ def fit_carelessly(rank):
 
 
 def test_keys_that_differ_between_ranks_are_named_once(ranks):
-    (warning,), others = ranks(2, fit_carelessly)
+    (of_the_metric, warning), others = ranks(2, fit_carelessly)
+    assert "is logged on step, where Lightning gives rank 0's value alone" in of_the_metric
     assert "different values for 'local', 'plain', so" in warning
     assert "sync_dist=True" in warning
     assert "dist_sync_on_step=True" in warning
