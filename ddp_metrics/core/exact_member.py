@@ -23,6 +23,7 @@ from ddp_metrics.core.metric_states import MetricStates
 from ddp_metrics.core.own_update import OwnUpdate
 from ddp_metrics.core.reduction import start_reduction
 from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, as_torchmetrics_gives, map_tensors
+from ddp_metrics.core.step_states import StepStates
 from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.state.base import State
 from ddp_metrics.state.declared import TensorState
@@ -63,6 +64,7 @@ class ExactMember(Member):
         """The arguments of a built-in metric that decide what it computes."""
         self.view: View | None = None
         self.unsynced: tuple[dict[str, Any], Keys] | None = None
+        self.step_states = StepStates(self)
         self.keeps_steps = False
         """Whether every update keeps its batch's states apart, as a call does."""
         self.layout = f"{type(metric).__name__}()"
@@ -166,10 +168,7 @@ class ExactMember(Member):
         return not self.inner_metrics and self.states.add_up_over_batches
 
     def snapshot_to_log(self) -> Snapshot | None:
-        if self.shows_totals_on_step:
-            return self.snapshot()
-        self.keeps_steps = not self.checks_first
-        return self.step_snapshot() if self.states.log.has_step else None
+        return self.step_states.so_far()
 
     def empty_step(self) -> Snapshot:
         if self.shows_totals_on_step:

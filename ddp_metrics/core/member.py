@@ -102,7 +102,7 @@ class Member(ABC):
         return False
 
     def snapshot_to_log(self) -> Snapshot | None:
-        """What the latest update adds to a step's value, if that is known. For a running metric, all of its states."""
+        """The states of this step's updates so far, if there are any. For a running metric, all of its states."""
         return None
 
     def empty_step(self) -> Snapshot:

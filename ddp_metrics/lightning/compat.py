@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from math import inf
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
@@ -64,8 +65,16 @@ _REQUIRED: Final[dict[str, tuple[str, ...] | None]] = {
     "_checkpoint_connector._loaded_checkpoint": None,
     f"{_EPOCH_LOOP}._get_monitor_value": ("key",),
     **dict.fromkeys(f"{_EPOCH_LOOP}.{name}" for name in ("_batches_that_stepped", "_results.batch", "batch_progress")),
-    **dict.fromkeys(f"{loop}.{name}" for loop in _EVALUATION_LOOPS for name in ("_results.batch", "_combined_loader")),
-    **{f"{loop}.reset": () for loop in _EVALUATION_LOOPS},
+    **dict.fromkeys(
+        f"{loop}.{name}"
+        for loop in _EVALUATION_LOOPS
+        for name in ("_results.batch", "_results.dataloader_idx", "_combined_loader")
+    ),
+    **{
+        f"{loop}.{name}": ()
+        for loop in _EVALUATION_LOOPS
+        for name in ("reset", "on_run_end", "_store_dataloader_outputs")
+    },
     **{
         f"{loop}._evaluation_step": ("batch", "batch_idx", "dataloader_idx", "dataloader_iter")
         for loop in _EVALUATION_LOOPS
@@ -121,6 +130,8 @@ def _require_internals(trainer: Trainer, user: str) -> None:
         _part(trainer, *_VALIDATOR).check_logging_and_get_default_levels  # noqa: B018 - raises if it is gone
         _part(trainer, *_BATCH_SIZES)
         package.callbacks.ModelCheckpoint._monitor_candidates  # noqa: B018
+        _part(trainer, "utilities", "CombinedLoader")([])._mode  # noqa: B018
+        trainer_and_hook(trainer.lightning_module)
     except (ImportError, AttributeError) as error:
         raise _moved(user, str(error.name)) from None
     if _arguments(package.LightningModule.log) != LOG_ARGUMENTS:
@@ -152,8 +163,9 @@ class Listener(Protocol):
     def evaluation_starts(self, loaders: list[Any] | None) -> list[Any] | None: ...
     def evaluating(self, loader: Any, batch_idx: int) -> AbstractContextManager[None]: ...
     def evaluation_batch_is_done(self, step: int) -> None: ...
-    def loader_has_ended(self) -> dict[str, Any]: ...
+    def loader_has_ended(self, loader: int | None) -> dict[str, Any]: ...
     def results_are_reset(self) -> None: ...
+    def run_has_ended(self) -> None: ...
     def add_to_checkpoint(self, checkpoint: dict[str, Any]) -> None: ...
     def take_from_checkpoint(self, checkpoint: dict[str, Any]) -> None: ...
 
@@ -166,6 +178,8 @@ class _Connector:
     _more_values: Callable[[], dict[str, Any]] | None = None
     _patched_callbacks: list[tuple[Any, str]] | None = None
     _has_module_ended_epoch = False
+    _loaders = _ended_loaders = 0
+    """How many an evaluation on several ranks runs one after the other, if it has several, and how many are done."""
 
     def _stock(self) -> Any:
         return super()
@@ -211,7 +225,10 @@ class _Connector:
         self.listener.evaluation_batch_is_done(step)
 
     def update_eval_epoch_metrics(self) -> dict[str, Any]:
-        ours = self.listener.loader_has_ended()
+        is_counted = self._ended_loaders < self._loaders
+        loader = self._ended_loaders if is_counted else results_of(self.trainer).dataloader_idx
+        self._ended_loaders += 1
+        ours = self.listener.loader_has_ended(loader)
         return {**self._stock().update_eval_epoch_metrics(), **({} if self.trainer.sanity_checking else ours)}
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
@@ -227,6 +244,7 @@ class _Connector:
         for callback, name in self._patched_callbacks or ():
             vars(callback).pop(name, None)
         self._patched_callbacks = None
+        self.listener.run_has_ended()
         self._stock().teardown()
 
     @property
@@ -265,7 +283,7 @@ class _Connector:
             if isinstance(each, kinds.ModelCheckpoint):
                 patches.append((each, "_monitor_candidates", self.listener.monitor_will_read))
         for callback, name, hook in patches:
-            _wrap(callback, name, partial(_after, hook))
+            _wrap(callback, name, partial(_preceded_by, hook))
         self._patched_callbacks = [(callback, name) for callback, name, _ in patches]
 
     def reset_evaluation(self, loop: Any, reset: Callable[[], None]) -> None:
@@ -274,7 +292,14 @@ class _Connector:
         is_one_by_one = combined._mode == "sequential" or len(combined.flattened) == 1
         if (loaders := self.listener.evaluation_starts(combined.flattened if is_one_by_one else None)) is not None:
             combined.flattened = loaders
+        is_counted = is_one_by_one and len(combined.flattened) > 1 and self.trainer.world_size > 1
+        self._loaders, self._ended_loaders = len(combined.flattened) * is_counted, 0
         reset()
+
+    def end_loaders_before(self, loop: Any, index: float = inf) -> None:
+        """Lightning passes over a loader that has no batch for this rank, while the others reduce its values."""
+        while self._ended_loaders < min(index, self._loaders):
+            loop._store_dataloader_outputs()
 
     def evaluation_step(
         self,
@@ -285,6 +310,7 @@ class _Connector:
         dataloader_idx: int,
         dataloader_iter: Any,
     ) -> None:
+        self.end_loaders_before(loop, dataloader_idx)
         loader = loop._combined_loader.flattened[dataloader_idx] if dataloader_iter is None else None
         with self.listener.evaluating(loader, batch_idx):
             step(batch, batch_idx, dataloader_idx, dataloader_iter)
@@ -302,7 +328,7 @@ class _Connector:
             self.listener.take_from_checkpoint(self.trainer._checkpoint_connector._loaded_checkpoint or {})
 
 
-def _after(hook: Callable[[], None], method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _preceded_by(hook: Callable[[], None], method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     hook()
     return method(*args, **kwargs)
 
@@ -338,12 +364,13 @@ def connect(trainer: Any, listener: Listener, user: str) -> None:
     connector = trainer._logger_connector
     connector.__class__ = _connector_class(type(connector))
     connector.listener = listener
-    _wrap(trainer.fit_loop.epoch_loop, "_get_monitor_value", partial(_after, listener.monitor_will_read))
+    _wrap(trainer.fit_loop.epoch_loop, "_get_monitor_value", partial(_preceded_by, listener.monitor_will_read))
     _wrap(trainer._checkpoint_connector, "dump_checkpoint", connector.dump_checkpoint)
     _wrap(trainer._checkpoint_connector, "restore_loops", connector.restore_loops)
     for loop in (attrgetter(path)(trainer) for path in _EVALUATION_LOOPS):
         _wrap(loop, "reset", partial(connector.reset_evaluation, loop))
         _wrap(loop, "_evaluation_step", partial(connector.evaluation_step, loop))
+        _wrap(loop, "on_run_end", partial(_preceded_by, partial(connector.end_loaders_before, loop)))
 
 
 def publish(trainer: Any, values: Values) -> None:
@@ -397,6 +424,11 @@ def is_epoch_cut_short(trainer: Trainer) -> bool:
 def trainer_and_hook(module: Any) -> tuple[Any, str | None]:
     """No trainer under Fabric, or before one is attached."""
     return module._trainer if module._fabric is None else None, module._current_fx_name
+
+
+def overrides(trainer: Trainer, hook: str) -> bool:
+    """Whether the trainer's module has that hook of its own."""
+    return getattr(type(trainer.lightning_module), hook) is not getattr(_package_of(trainer).LightningModule, hook)
 
 
 def logging_levels(trainer: Trainer, hook: str, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]:

@@ -28,10 +28,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ddp_metrics.core.member import Member
 from ddp_metrics.lightning import compat, saved_logging
 from ddp_metrics.lightning.compat import Trainer
 from ddp_metrics.lightning.ledger import Ledger
-from ddp_metrics.lightning.module_metrics import metrics_unchanged_afterwards
+from ddp_metrics.lightning.module_metrics import metrics_unchanged_afterwards, shared_members
 from ddp_metrics.lightning.pitfalls import Pitfalls
 from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.training.padding import has_known_repeats, real_sample_mask, without_repeats
@@ -43,6 +44,11 @@ def coordinator_of(trainer: Trainer, user: object) -> Coordinator:
         compat.connect(trainer, coordinator, user if isinstance(user, str) else type(user).__name__)
     assert isinstance(coordinator, Coordinator)
     return coordinator
+
+
+def _can_be_cut(loader: Any) -> bool:
+    """With `drop_last`, a model may rely on full batches."""
+    return has_known_repeats(loader) and not getattr(loader.batch_sampler, "drop_last", False)
 
 
 class Coordinator:
@@ -70,6 +76,7 @@ class Coordinator:
         self._to_resume: dict[str, Any] | None = None
         self._of_ended_epoch: dict[str, Any] | None = None
         self._is_first_batch = True
+        self._has_begun_a_batch = self._has_ended_an_epoch = False
 
     # What the mixin and the callbacks ask.
 
@@ -114,7 +121,7 @@ class Coordinator:
     # A training batch.
 
     def training_batch_starts(self, batch_idx: int, step: int) -> None:
-        self._has_trained, self._of_ended_epoch = True, None
+        self._has_trained, self._has_begun_a_batch, self._of_ended_epoch = True, True, None
         if (ledger := self.running_ledger()) is not None:
             if batch_idx == 0:
                 self._to_resume = None
@@ -123,7 +130,7 @@ class Coordinator:
 
     def batch_has_ended(self) -> None:
         if (ledger := self.running_ledger()) is not None:
-            ledger.flush()
+            ledger.end_batch()
 
     def monitor_will_read(self) -> None:
         # Elsewhere they are reduced already. After an exception this may run on one rank only.
@@ -155,7 +162,7 @@ class Coordinator:
         if (ledger := self.running_ledger()) is not None:
             self._resume(ledger)
             is_resumable = compat.is_epoch_cut_short(self._trainer)
-            self._of_ended_epoch = saved_logging.entry(ledger if is_resumable else None)
+            self._of_ended_epoch = self._entry(ledger if is_resumable else None)
             ledger.reduce(with_epoch=True)
 
     def module_has_ended_epoch(self) -> None:
@@ -178,6 +185,7 @@ class Coordinator:
 
     def training_epoch_is_done(self) -> None:
         self._from_earlier_epochs, self._has_trained = compat.published_so_far(self._trainer), False
+        self._has_ended_an_epoch = True
 
     # An evaluation.
 
@@ -190,17 +198,18 @@ class Coordinator:
             training.reduce(with_epoch=False)
         if loaders is None or not self._exact_module.drop_repeats:
             return None
-        self.has_cut_repeats = any(map(has_known_repeats, loaders))
-        return [without_repeats(each) if has_known_repeats(each) else each for each in loaders]
+        self.has_cut_repeats = any(map(_can_be_cut, loaders))
+        return [without_repeats(each) if _can_be_cut(each) else each for each in loaders]
 
     @contextmanager
     def evaluating(self, loader: Any, batch_idx: int) -> Iterator[None]:
         if (ledger := self.running_ledger()) is not None:
             ledger.start_batch(ledger.step + 1)
-        is_last = self.has_cut_repeats and has_known_repeats(loader) and batch_idx == len(loader) - 1
+        is_last = self.has_cut_repeats and _can_be_cut(loader) and batch_idx == len(loader) - 1
         with ExitStack() as discarding:
             if is_last and not real_sample_mask(loader, batch_idx).any():
-                discarding.enter_context(metrics_unchanged_afterwards(self._trainer.lightning_module))
+                module, callbacks = self._trainer.lightning_module, compat.callbacks_of(self._trainer)
+                discarding.enter_context(metrics_unchanged_afterwards(module, callbacks))
                 discarding.callback(setattr, self, "is_muted", False)
                 self.is_muted = True
             yield
@@ -209,13 +218,13 @@ class Coordinator:
         if (ledger := self.running_ledger()) is not None:
             ledger.keep_batch(step)
 
-    def loader_has_ended(self) -> dict[str, Any]:
-        """Also called once more, after the epoch's hooks."""
+    def loader_has_ended(self, loader: int | None) -> dict[str, Any]:
+        """On several ranks, also for a loader that had no batch for this one. Once more after the epoch's hooks."""
         if (ledger := self.running_ledger()) is None:
             return {}
-        ledger.reduce(with_epoch=True)
+        ledger.reduce(with_epoch=True, loader=loader)
         self._warn_of_remaining_repeats()
-        return ledger.epoch_values(ledger.results.dataloader_idx)
+        return ledger.epoch_values(loader)
 
     def _warn_of_remaining_repeats(self) -> None:
         trainer = self._trainer
@@ -229,6 +238,10 @@ class Coordinator:
         if (ledger := self.running_ledger()) is not None:
             ledger.reset()
 
+    def run_has_ended(self) -> None:
+        for ledger in self._ledgers.values():
+            ledger.end_run()
+
     # Checkpoints.
 
     def add_to_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -239,8 +252,22 @@ class Coordinator:
             # After an exception this may run on one rank only, so there must be no collective.
             if trainer.interrupted and trainer.world_size > 1:
                 return
-            entry = saved_logging.entry(ledger if trainer.state.fn == "fit" and not self._is_first_batch else None)
+            entry = self._entry(ledger if trainer.state.fn == "fit" and self._has_begun_a_batch else None)
         checkpoint[saved_logging.KEY] = entry
+
+    def _entry(self, ledger: Ledger | None) -> dict[str, Any]:
+        return saved_logging.entry(ledger, None if ledger is None else self._may_be_logged_at_epoch_end())
+
+    def _may_be_logged_at_epoch_end(self) -> dict[str, Member]:
+        """Until the module's `on_train_epoch_end` has run once, there is no telling which metrics it logs."""
+        trainer = self._trainer
+        if self._has_ended_an_epoch or not compat.overrides(trainer, "on_train_epoch_end"):
+            return {}
+        taken = self.logged_ids(compat.TRAINING_LOOP, compat.VALIDATION_LOOP) | self.reported_ids()
+        members = shared_members(trainer.lightning_module, trainer.world_size)
+        return {
+            path: each for path, each in members.items() if id(each.metric) not in taken and not each.obstacle_to_saving
+        }
 
     def take_from_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._training_ledger() is not None and checkpoint:

@@ -106,6 +106,12 @@ class ExactLogging(_Module):
                 "with `rank_zero_only` or `enable_graph`, which leave the value to Lightning."
             )
         if ledger is None or rank_zero_only or enable_graph:
+            is_inner = trainer is not None and not isinstance(trainer.lightning_module, ExactLogging)
+            if is_inner and (weight is not None or transform is not None):
+                raise ValueError(
+                    f"`self.log({name!r}, ...)` takes a `weight` or a `transform` only if the module that the Trainer "
+                    f"runs has the mixin too. Put ExactLogging first in {type(trainer.lightning_module).__name__}."
+                )
             if ledger is None and trainer is not None and weight is not None and isinstance(value, Tensor):
                 # Lightning logs nothing here, and its own warning or error says why.
                 value = value.new_zeros(())
@@ -135,11 +141,11 @@ class ExactLogging(_Module):
             try:
                 if weight is None:
                     weight = default_weight(ledger, logged, value, batch_size)
-                logged.add(value, weight, ledger.step, ledger.queue)
+                logged.add(value, weight, ledger.step)
             except (TypeError, ValueError) as error:
                 # Lightning raises a ValueError for a wrong type too.
                 raise ValueError(f"`self.log({name!r}, ...)`: {error}") from None
-        ledger.has_news = True
+        ledger.is_stale = True
         return None
 
     def log_dict(
@@ -173,7 +179,8 @@ class ExactLogging(_Module):
         """Lightning's, but it raises, and does not hang, if cutting the repeats has left unequal shapes."""
         trainer, _ = compat.trainer_and_hook(self)
         coordinator = compat.listener_of(trainer)
-        if coordinator is not None and coordinator.has_cut_repeats and not trainer.training:
+        has_cut_repeats = coordinator is not None and coordinator.has_cut_repeats
+        if has_cut_repeats and not (trainer.training and compat.is_in_batches(trainer)):
             own: list[list[int]] = []
             apply_to_collection(
                 data, (Tensor, np.ndarray, int, float), lambda each: own.append(list(getattr(each, "shape", ())))

@@ -8,18 +8,13 @@ import torch
 from torchmetrics import Metric
 
 from ddp_metrics.core.adapters import member_for
+from ddp_metrics.core.exact_member import exact_member_of
+from ddp_metrics.core.step_states import StepStates
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Trainer, Values
 from ddp_metrics.lightning.evaluation_steps import EvaluationSteps
-from ddp_metrics.lightning.logged import (
-    Key,
-    Logged,
-    LoggedMetric,
-    LoggedNumber,
-    ScalarQueue,
-    Sums,
-)
+from ddp_metrics.lightning.logged import Key, Logged, LoggedMetric, LoggedNumber, Sums
 from ddp_metrics.lightning.logging_round import Round
 from ddp_metrics.reporting.report import flat_values
 from ddp_metrics.sync.collectives import gather_objects
@@ -33,10 +28,13 @@ class Ledger:
         self.by_call: dict[tuple[Any, ...], Any] = {}
         """By the arguments of `self.log`, so that a call that has been checked once is not checked again."""
         self.logged: dict[Key, Logged] = {}
-        self.queue = ScalarQueue()
+        self._metrics: list[LoggedMetric] = []
         self.step = 0
         self.batch_size: int | None = None
-        self.has_news = False
+        self.is_stale = False
+        """Whether anything has been logged since the latest reduction."""
+        self._step_states: list[StepStates] | None = None
+        """Those of the module's metrics, from an epoch's first batch on."""
         self._was_epoch_refreshed = False
         self._agreed: list[Key] = []
         """The keys that all ranks know of, in the order in which they travel."""
@@ -47,7 +45,8 @@ class Ledger:
             if key.metric_path is None:
                 self.logged[key] = LoggedNumber(key)
             else:
-                self.logged[key] = LoggedMetric(key, member_for(self._metric_at(key.metric_path)))
+                self._metrics.append(LoggedMetric(key, member_for(self._metric_at(key.metric_path))))
+                self.logged[key] = self._metrics[-1]
         return self.logged[key]
 
     def _metric_at(self, path: str) -> Metric:
@@ -57,16 +56,37 @@ class Ledger:
         return metric
 
     def logged_metrics(self) -> set[tuple[int, int | None]]:
-        return {
-            (id(each.member.metric), key.loader) for key, each in self.logged.items() if isinstance(each, LoggedMetric)
-        }
+        return {(id(each.member.metric), each.key.loader) for each in self._metrics}
 
     def start_batch(self, step: int) -> None:
-        self.step, self.batch_size = step, None
+        is_new_step, self.step = step != self.step or self._step_states is None, step
+        if self._step_states is None:
+            metrics = (each for each in self.trainer.lightning_module.modules() if isinstance(each, Metric))
+            self._step_states = [member.step_states for member in filter(None, map(exact_member_of, metrics))]
+        for each in self._step_states:
+            each.start_batch(is_new_step=is_new_step)
 
-    def flush(self) -> None:
-        if self.queue.waiting:
-            self.queue.flush()
+    def end_batch(self) -> None:
+        self.batch_size = None
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        for each in self._metrics:
+            each.catch_up(self.step)
+
+    def follow(self, logged: LoggedMetric, metric: Metric) -> None:
+        """The module's attribute may be another metric by now."""
+        if logged.member.metric is not metric:
+            logged.member = member_for(metric)
+            self.by_call.clear()
+        member = exact_member_of(metric)
+        if member is not None and self._step_states is not None and member.step_states not in self._step_states:
+            self._step_states.append(member.step_states)
+
+    def end_run(self) -> None:
+        for each in self._metrics:
+            if (member := exact_member_of(each.member.metric)) is not None:
+                member.step_states.stop()
 
     def keep_batch(self, step: int) -> None:
         """In an evaluation, set the batch's step values aside until the loader ends."""
@@ -74,23 +94,22 @@ class Ledger:
 
     def reset(self) -> None:
         """As Lightning does, it also resets each metric that has been logged."""
-        self.flush()
         for each in self.logged.values():
             each.clear()
-            if isinstance(each, LoggedMetric):
-                each.member.metric.reset()
-        self._batches = EvaluationSteps()
+        for each in self._metrics:
+            each.member.metric.reset()
+        self._batches, self._step_states, self.batch_size = EvaluationSteps(), None, None
 
     def refresh(self, *, with_epoch: bool) -> None:
         """On one process, make the values current."""
-        is_stale = self.has_news or (with_epoch and not self._was_epoch_refreshed)
-        if is_stale and (with_epoch or self._is_training):
-            self.reduce(with_epoch=with_epoch)
+        is_due = self.is_stale or (with_epoch and not self._was_epoch_refreshed)
+        if is_due and (with_epoch or self._is_training):
+            self.reduce(with_epoch=with_epoch, loader=self.results.dataloader_idx)
 
-    def reduce(self, *, with_epoch: bool) -> None:
+    def reduce(self, *, with_epoch: bool, loader: int | None = None) -> None:
         """Bring the values up to date on every rank, and show them to Lightning. Every rank must call it."""
-        self.has_news, self._was_epoch_refreshed = False, with_epoch
-        found = self._exchange(with_steps=self._is_training, with_epoch=with_epoch)
+        self.is_stale, self._was_epoch_refreshed = False, with_epoch
+        found = self._exchange(with_steps=self._is_training, with_epoch=with_epoch, loader=loader)
         shown = Values({}, {}, {})
         steps, epochs = found.values()
         for each, (step, value) in steps.items():
@@ -123,9 +142,9 @@ class Ledger:
     def epoch_values(self, loader: int | None) -> dict[str, Any]:
         """For the logger."""
         shown = Values({}, {}, {})
-        for key, each in self.logged.items():
-            if each.epoch_value is not None and key.loader == loader:
-                self._show(shown, key, each.epoch_value, on_step=False)
+        for each in self.logged.values():
+            if each.epoch_value is not None and each.key.loader == loader:
+                self._show(shown, each.key, each.epoch_value, on_step=False)
         return shown.logger
 
     def epoch_sums(self) -> dict[Key, Sums]:
@@ -145,15 +164,16 @@ class Ledger:
             if key.prog_bar:
                 shown.progress_bar[forked + part + key.suffix] = number
 
-    def _exchange(self, *, with_steps: bool, with_epoch: bool) -> Round:
-        self.flush()
+    def _exchange(self, *, with_steps: bool, with_epoch: bool, loader: int | None = None) -> Round:
+        self._catch_up()
         if self.trainer.world_size == 1:
             self._agreed = list(self.logged)
         while True:
-            agreed, loaders = [self.logged[key] for key in self._agreed], (None, self.results.dataloader_idx)
+            agreed, loaders = [self.logged[key] for key in self._agreed], (None, loader)
             on_step = [each for each in agreed if with_steps and each.key.on_step]
             on_epoch = [each for each in agreed if with_epoch and each.key.on_epoch and each.key.loader in loaders]
-            found = Round(agreed, on_step, on_epoch, len(self.logged) > len(agreed), bool(self._batches))
+            found = Round(agreed, on_step, on_epoch)
+            found.exchange(has_new_keys=len(self.logged) > len(agreed), has_batches=bool(self._batches))
             if not found.has_new_keys:
                 return found
             self._agree()
@@ -169,7 +189,7 @@ class Ledger:
             if is_logged and places.setdefault(key.place, key) != key:
                 raise SyncError(
                     f"The ranks call `self.log({key.name!r}, ...)` in `{key.hook}` with different arguments: "
-                    f"{places[key.place]} and {key}."
+                    f"{key.differences(places[key.place])}."
                 )
             if key not in known:
                 known.add(key)

@@ -79,11 +79,17 @@ def first_call(ledger: Ledger, call: Call, value: Any) -> Logged:
     )
     for other in [each for each in ledger.logged.values() if each.key.place == key.place and each.key != key]:
         if other.is_logged_here:
-            raise refusal(f"was called twice with different arguments: {other.key} and {key}.")
-        # It is from a checkpoint, and the code has changed since.
+            raise refusal(f"was called twice with different arguments: {key.differences(other.key)}.")
+        if other.is_in_epoch:
+            compat.warn_on_main(
+                f"`self.log({name!r}, ...)` has changed since the checkpoint: {key.differences(other.key)}. So this "
+                "epoch's value covers only the batches from here on."
+            )
         other.clear()
     logged = ledger.entry_for(key)
-    logged.is_logged_here = True
+    logged.key, logged.is_logged_here = key, True
+    if isinstance(logged, LoggedMetric):
+        ledger.follow(logged, value)
     if isinstance(logged, LoggedMetric) and on_step and trainer.world_size > 1:
         metric = logged.member.metric
         if not logged.member.has_global_steps and not metric.dist_sync_on_step:

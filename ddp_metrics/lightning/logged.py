@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from math import inf, isnan, nan
 from typing import Any, Final, NamedTuple
 
@@ -11,20 +12,26 @@ from torch import Tensor
 
 from ddp_metrics.core.member import Member
 from ddp_metrics.core.results import Snapshot
-from ddp_metrics.inputs import Operand, weighted
+from ddp_metrics.inputs import weighted
 from ddp_metrics.kernels.cpu import COUNT, SUM
 from ddp_metrics.kernels.devices import CPU, leading_device, widen
 from ddp_metrics.kernels.rows import NANS, PEAK, cells_of
-from ddp_metrics.lightning.compat import warn_on_main
-from ddp_metrics.state.bundle import Addition, Bundle, commit_together
+from ddp_metrics.state.bundle import Bundle
 from ddp_metrics.state.tally import Tally
 from ddp_metrics.state.weighted import PeakTally
 
 NEVER: Final = -1
 _SIGNS: Final = {"max": 1.0, "min": -1.0}
+_ARGUMENTS: Final = {
+    "loader": "the dataloader's index",
+    "reduction": "`reduce_fx`",
+    "has_transform": "having a `transform`",
+    "metric_path": "the metric",
+}
 
 
-class Key(NamedTuple):
+@dataclass(frozen=True)
+class Key:
     """All that tells one logged thing from another. It is plain data, for other ranks and for checkpoints."""
 
     hook: str
@@ -33,8 +40,9 @@ class Key(NamedTuple):
     suffix: str
     on_step: bool
     on_epoch: bool
-    prog_bar: bool
-    logger: bool
+    prog_bar: bool = field(compare=False)
+    logger: bool = field(compare=False)
+    """Where a value is shown may differ between ranks, and after a resume."""
     reduction: str
     """One of "mean", "sum", "max", "min", or "metric" for a metric object."""
     has_transform: bool
@@ -46,6 +54,17 @@ class Key(NamedTuple):
     def place(self) -> tuple[Any, ...]:
         """Two calls with the same must agree in all the rest."""
         return self.hook, self.name, self.suffix, self.ranks
+
+    def differences(self, other: Key) -> str:
+        """In the words of `self.log`'s arguments."""
+        pairs = {
+            each.name: (getattr(self, each.name), getattr(other, each.name)) for each in fields(self) if each.compare
+        }
+        return ", and ".join(
+            f"{_ARGUMENTS.get(name, f'`{name}`')} is {mine!r} in one and {theirs!r} in another"
+            for name, (mine, theirs) in pairs.items()
+            if mine != theirs
+        )
 
     def forked_name(self, *, on_step: bool) -> str:
         """As in Lightning, it tells step from epoch only where both are logged."""
@@ -87,12 +106,12 @@ class Logged:
         self.key = key
         self.transform: Callable[[Tensor], Any] | None = None
         self.is_logged_here = False
-        self.written_step = NEVER
         self.clear()
 
     def clear(self) -> None:
         self.step = NEVER
         """The latest step in which this rank logged it."""
+        self.written_step = NEVER
         self.is_in_epoch = self.has_news = False
         """Whether this rank has logged it in this epoch, and since the epoch's value was last reduced."""
         self.step_value: tuple[int, Any] | None = None
@@ -108,10 +127,7 @@ class LoggedNumber(Logged):
         self.tallies = [self.step_tally] * key.on_step + [self.epoch_tally] * key.on_epoch
         self.bundle = Bundle(self.tallies)
         self.is_mean, self.keeps_only_latest = key.reduction == "mean", key.name == "step"
-        self.needs_copies: bool | None = None
-        """Whether the user changes its tensors in place after logging them. None until that has been seen."""
-        self._blank = self.step_tally.blank(CPU)
-        self._blank_cells = cells_of(self._blank)
+        self._blank_cells = cells_of(self.step_tally.blank(CPU))
         super().__init__(key)
 
     def clear(self) -> None:
@@ -120,100 +136,28 @@ class LoggedNumber(Logged):
         """All ranks' sums from before a resume."""
         self.epoch_tally.reset()
 
-    def add(self, value: Any, weight: Any, step: int, queue: ScalarQueue) -> None:
-        starts_step = self.step != step or self.keeps_only_latest
-        cells = self.tallies[0].cells
-        is_on_host = (not isinstance(value, Tensor) or value.is_cpu) and (
-            not isinstance(weight, Tensor) or weight.is_cpu
-        )
-        if cells is not None and is_on_host and not queue.waiting:
-            if starts_step and self.key.on_step:
-                cells[:] = self._blank_cells
-            self.bundle.add(value, weight)
+    def add(self, value: Any, weight: Any, step: int) -> None:
+        # At once, though a launch shared by all keys would be cheaper: torch does not tell of every later change in
+        # place, such as an all-reduce.
+        if self.key.on_step and (self.step != step or self.keeps_only_latest):
+            self._start_step(value, weight)
         else:
-            queue.add(self, *weighted(value, weight), starts_step=starts_step and self.key.on_step)
+            self.bundle.add(value, weight)
         self.step, self.is_in_epoch, self.has_news = step, True, True
 
-    def blank(self) -> Tensor:
-        """An empty step, on the tally's device."""
-        if self._blank.device != self.step_tally.device:
-            self._blank = self.step_tally.blank(self.step_tally.device)
-        return self._blank
-
-
-class _Waiting(NamedTuple):
-    logged: LoggedNumber
-    value: Operand
-    weight: Operand
-    starts_step: bool
-    is_copied: bool
-    watched: list[tuple[Tensor, int]]
-    """The user's tensors, with how often each had been changed in place."""
-
-
-class ScalarQueue:
-    """Scalars on a GPU wait here for the end of the batch, so that any number of them share a few launches."""
-
-    def __init__(self) -> None:
-        self.waiting: list[_Waiting] = []
-
-    def add(self, logged: LoggedNumber, value: Operand, weight: Operand, *, starts_step: bool) -> None:
-        tensors = [each for each in (value, weight) if isinstance(each, Tensor)]
-        if any(each.numel() != 1 for each in tensors):
-            if any(each.logged is logged for each in self.waiting):
-                self.flush()
-            if starts_step:
-                logged.step_tally.reset()
-            Addition(logged.tallies, value, weight)()
+    def _start_step(self, value: Any, weight: Any) -> None:
+        """Bad input must not cost the step before its value."""
+        if (cells := self.step_tally.cells) is None:
+            weighted(value, weight)
+            self.step_tally.reset()
+            self.bundle.add(value, weight)
             return
-        # A copy is a launch, so it is made only where the user may change the tensor before the batch ends. Under
-        # inference mode there is no telling.
-        watched = [(each.detach(), _version(each)) for each in tensors if not each.is_inference()]
-        copies = logged.needs_copies is not False or len(watched) < len(tensors)
-        value, weight = (_kept(each, copies=copies) for each in (value, weight))
-        self.waiting.append(_Waiting(logged, value, weight, starts_step, copies, watched))
-
-    def flush(self) -> None:
-        waiting, self.waiting = self.waiting, []
-        while waiting:
-            # One launch can add to a tally only once.
-            first: dict[int, _Waiting] = {}
-            waiting = [each for each in waiting if first.setdefault(id(each.logged), each) is not each]
-            if starting := [each.logged for each in first.values() if each.starts_step]:
-                _empty_steps(starting)
-            intact = [each for each in first.values() if _is_intact(each)]
-            commit_together(
-                [Addition([tally], each.value, each.weight) for each in intact for tally in each.logged.tallies]
-            )
-
-
-def _empty_steps(numbers: list[LoggedNumber]) -> None:
-    # torch has no public way to fill many tensors in one launch.
-    torch._foreach_copy_([each.step_tally.data for each in numbers], [each.blank() for each in numbers])
-
-
-def _version(tensor: Tensor) -> int:
-    return tensor._version  # noqa: SLF001 - torch has no public way to tell a change in place
-
-
-def _kept(operand: Operand, *, copies: bool) -> Operand:
-    if not isinstance(operand, Tensor):
-        return operand
-    if operand.is_cpu:
-        return float(operand.item())
-    return operand.detach().clone() if copies else operand.detach()
-
-
-def _is_intact(waiting: _Waiting) -> bool:
-    logged = waiting.logged
-    has_changed = any(_version(tensor) != version for tensor, version in waiting.watched)
-    logged.needs_copies = logged.needs_copies or has_changed
-    if has_changed and not waiting.is_copied:
-        warn_on_main(
-            f"The tensor logged as {logged.key.name!r} was changed in place afterwards, which it had not been before. "
-            "That one value is left out, and later ones are copied."
-        )
-    return waiting.is_copied or not has_changed
+        before, cells[:] = cells.tobytes(), self._blank_cells
+        try:
+            self.bundle.add(value, weight)
+        except (TypeError, ValueError):
+            cells.cast("B")[:] = before
+            raise
 
 
 class LoggedMetric(Logged):
@@ -227,20 +171,25 @@ class LoggedMetric(Logged):
         """The states of this rank's part of its latest step."""
         self.local_value: Any = None
         """For a metric that has no such states, its latest call's value."""
-        self._updates = NEVER
+        self._wanted_step = NEVER
+        self._updates_seen = 0
 
     def add(self, step: int) -> None:
         self.is_in_epoch = self.has_news = True
-        member, updates = self.member, self.member.metric.update_count
         if not self.key.on_step:
             return
-        if not member.has_global_steps:
-            self.local_value = member.step_value()
+        if self.member.has_global_steps:
+            self._wanted_step = step
+            self._look()
+        else:
+            self.local_value = self.member.step_value()
             self.step = self.step if self.local_value is None else step
-        # Logging it twice must not count an update twice. Those in a compiled step leave the count at 0.
-        elif (self.step != step or updates != self._updates or not updates) and (new := member.snapshot_to_log()):
-            if self.snapshot is None or self.step != step or member.shows_totals_on_step:
-                self.snapshot = new
-            else:
-                self.snapshot.absorb(new)
-            self.step, self._updates = step, updates
+
+    def catch_up(self, step: int) -> None:
+        """Updates count towards their step whether they come before `self.log` or after it."""
+        if self._wanted_step == step and self.member.metric.update_count > self._updates_seen:
+            self._look()
+
+    def _look(self) -> None:
+        self.snapshot, self._updates_seen = self.member.snapshot_to_log(), self.member.metric.update_count
+        self.step = NEVER if self.snapshot is None else self._wanted_step

@@ -22,7 +22,7 @@ from ddp_metrics.sync.rank_check import Agenda
 
 # What a rank says of a key's epoch.
 _ABSENT, _UNCHANGED, _NEWS = 0.0, 1.0, 2.0
-_AGENDA: Final = Agenda("The reduction of `self.log`")
+_AGENDA: Final = Agenda("`self.log`")
 
 
 class _EachRank(Part):
@@ -46,17 +46,19 @@ class _EachRank(Part):
 
 
 class Round:
-    """Creating it reduces, so every rank must, with the same keys in the same order.
+    """Every rank must make one with the same keys in the same order, and call `exchange`.
 
     Each rank sends a row for each key: its latest step or its word on the epoch, and then its `Sums`. The rows stay
     apart, because a step's value is that of the ranks which logged it last.
     """
 
-    def __init__(
-        self, agreed: list[Logged], on_step: list[Logged], on_epoch: list[Logged], has_new_keys: bool, has_batches: bool
-    ) -> None:
+    def __init__(self, agreed: list[Logged], on_step: list[Logged], on_epoch: list[Logged]) -> None:
         self._on_step, self._on_epoch = on_step, on_epoch
-        transforms = [each for each in agreed if each.key.has_transform]
+        self._transforms = [each for each in agreed if each.key.has_transform]
+
+    def exchange(self, *, has_new_keys: bool, has_batches: bool) -> None:
+        """The collective. Afterwards, the attributes of these two names say whether they hold on any rank."""
+        on_step, on_epoch, transforms = self._on_step, self._on_epoch, self._transforms
         flags = [has_new_keys, has_batches, *(each.transform is not None for each in transforms)]
         tallies = [each.step_tally for each in on_step if isinstance(each, LoggedNumber)]
         tallies += [each.epoch_tally for each in on_epoch if isinstance(each, LoggedNumber)]

@@ -6,13 +6,12 @@ from typing import Any, Final
 from torchmetrics import Metric
 
 from ddp_metrics.core import saved
-from ddp_metrics.core.adapters import member_for
 from ddp_metrics.core.member import Member
 from ddp_metrics.core.member_set import MemberSet, collection_agenda
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
 from ddp_metrics.lightning.coordinator import coordinator_of
-from ddp_metrics.lightning.module_metrics import metrics_of
+from ddp_metrics.lightning.module_metrics import metrics_of, shared_members
 
 # The key in a checkpoint, and the entry's class. The entry is a promise to users: see docs/saved-format.md.
 _KEY: Final = "ddp_metrics"
@@ -132,6 +131,4 @@ class MetricCheckpoint(Callback):
 
 
 def _shared_members(trainer: Trainer) -> dict[str, Member]:
-    """The module's metrics by attribute path, less those that each of several ranks keeps to itself."""
-    members = {path: member_for(metric) for path, metric in metrics_of(trainer.lightning_module).items()}
-    return {path: member for path, member in members.items() if trainer.world_size == 1 or member.route()}
+    return shared_members(trainer.lightning_module, trainer.world_size)

@@ -1,11 +1,15 @@
 """What a checkpoint holds of `ExactLogging`. It is a promise to users: see docs/saved-format.md before changing it."""
 
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any, Final
 
 from torchmetrics import Metric
 
 from ddp_metrics.core import saved
+from ddp_metrics.core.adapters import member_for
+from ddp_metrics.core.member import Member
 from ddp_metrics.core.member_set import MemberSet, collection_agenda
 from ddp_metrics.inputs import describe
 from ddp_metrics.lightning.compat import warn_on_main
@@ -14,19 +18,25 @@ from ddp_metrics.lightning.logged import Key, LoggedMetric, LoggedNumber, Sums
 
 KEY: Final = "ddp_metrics_logging"
 _SAVED_CLASS: Final = "ExactLogging"
+_KEY_FIELDS: Final = tuple(each.name for each in fields(Key))
 
 
-def entry(ledger: Ledger | None) -> dict[str, Any]:
-    """The sums of the running training epoch, or with no ledger none. With one, every rank must call it."""
+def entry(ledger: Ledger | None, unlogged: Mapping[str, Member] | None = None) -> dict[str, Any]:
+    """The sums of the running training epoch, or with no ledger none. With one, every rank must call it.
+
+    Args:
+        ledger: That of training.
+        unlogged: By their paths, metrics that may yet be logged when the epoch ends.
+    """
     if ledger is None:
         return {**saved.header(_SAVED_CLASS), "numbers": [], "metric_keys": [], "metrics": {}}
-    numbers = [{**key._asdict(), **sums._asdict()} for key, sums in ledger.epoch_sums().items()]
+    numbers = [{**asdict(key), **sums._asdict()} for key, sums in ledger.epoch_sums().items()]
     metrics = [each for each in ledger.logged.values() if isinstance(each, LoggedMetric) and _is_savable(each, ledger)]
-    members = {str(each.key.metric_path): each.member for each in metrics}
+    members = {**(unlogged or {}), **{str(each.key.metric_path): each.member for each in metrics}}
     return {
         **saved.header(_SAVED_CLASS),
         "numbers": numbers,
-        "metric_keys": [each.key._asdict() for each in metrics],
+        "metric_keys": [asdict(each.key) for each in metrics],
         "metrics": saved.save(MemberSet(members, partial(collection_agenda, str, _SAVED_CLASS))),
     }
 
@@ -45,7 +55,7 @@ def checked(checkpoint: dict[str, Any]) -> dict[str, Any]:
         return {**entry(None), "is_missing": True}
     found: dict[str, Any] = checkpoint[KEY]
     saved.check_header(found, _SAVED_CLASS)
-    for field, names in [("numbers", (*Key._fields, *Sums._fields)), ("metric_keys", Key._fields)]:
+    for field, names in [("numbers", (*_KEY_FIELDS, *Sums._fields)), ("metric_keys", _KEY_FIELDS)]:
         rows = found.get(field)
         if not isinstance(rows, list) or not all(isinstance(row, dict) and row.keys() >= set(names) for row in rows):
             raise ValueError(f"The checkpoint's {KEY!r} needs a list of dicts as its {field!r}, got {describe(rows)}.")
@@ -65,7 +75,7 @@ def restore(ledger: Ledger, found: dict[str, Any]) -> None:
         logged.restored = Sums(*(row[field] for field in Sums._fields))
         logged.is_in_epoch = logged.has_news = True
     modules = dict(ledger.trainer.lightning_module.named_modules(remove_duplicate=False))
-    members = {}
+    members = {path: member_for(each) for path in found["metrics"] if isinstance(each := modules.get(path), Metric)}
     for key in map(_key_of, found["metric_keys"]):
         if isinstance(modules.get(key.metric_path or ""), Metric):
             logged = ledger.entry_for(key)
@@ -75,5 +85,5 @@ def restore(ledger: Ledger, found: dict[str, Any]) -> None:
 
 
 def _key_of(row: dict[str, Any]) -> Key:
-    key = Key(*(row[field] for field in Key._fields))
-    return key._replace(ranks=None if key.ranks is None else tuple(key.ranks))
+    key = Key(*(row[field] for field in _KEY_FIELDS))
+    return replace(key, ranks=None if key.ranks is None else tuple(key.ranks))

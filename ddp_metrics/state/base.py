@@ -30,6 +30,8 @@ class UpdateLog:
     def __init__(self) -> None:
         self.gate: Callable[[], None] | None = None
         """Runs before each update, and may refuse it."""
+        self._guard: Callable[[], None] | None = None
+        self._watcher: Callable[[], None] | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -43,8 +45,20 @@ class UpdateLog:
     def has_step(self) -> bool:
         return self.has_traced_update or self.count > self.count_without_step
 
-    def set_gate(self, gate: Callable[[], None] | None) -> None:
-        self.gate, PLACEMENT.token = gate, None
+    def set_gate(self, guard: Callable[[], None] | None) -> None:
+        self._guard = guard
+        self.gate, PLACEMENT.token = guard if self._watcher is None else self._guard_and_watch, None
+
+    def set_watcher(self, watcher: Callable[[], None] | None) -> None:
+        """It runs before each update that the guard lets through."""
+        if watcher != self._watcher:
+            self._watcher = watcher
+            self.set_gate(self._guard)
+
+    def _guard_and_watch(self) -> None:
+        for each in (self._guard, self._watcher):
+            if each is not None:
+                each()
 
     def note_update(self) -> None:
         # A compiled step that read the count would be recompiled for each of its values.

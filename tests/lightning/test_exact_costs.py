@@ -1,5 +1,6 @@
 """Collectives, host syncs and launches."""
 
+from collections import Counter
 from contextlib import ExitStack
 from itertools import pairwise
 
@@ -76,23 +77,27 @@ def operations_between_logging_steps(keys):
     with ExitStack() as watching:
         fitter.fit(scripted(train, on_train_batch_start=on_train_batch_start), own_batches([0] * 8))
     assert fitter.logger.series["key1_epoch"] == [(7, 1)]
-    return len(operations.names)
+    return operations.names
 
 
 @pytest.mark.gpu
-def test_no_host_sync_and_launches_do_not_grow_with_the_keys():
-    assert operations_between_logging_steps(20) == operations_between_logging_steps(2)
+def test_no_host_sync_and_beside_its_kernel_a_key_costs_one_fill_a_step():
+    few, many = (Counter(operations_between_logging_steps(keys)) for keys in (2, 20))
+    assert many - few == {"zero_": (20 - 2) * 4}
 
 
 @pytest.mark.gpu
-def test_a_tensor_that_is_changed_in_place_keeps_its_logged_value():
+@pytest.mark.parametrize("first_change", [0, 2])
+@pytest.mark.parametrize("unseen", [False, True], ids=["tracked", "unseen by autograd"])
+def test_a_tensor_that_is_changed_in_place_keeps_its_logged_value(first_change, unseen):
     def train(module, batch):
         value, weight = (torch.tensor(each, device="cuda") for each in batch)
         module.log("x", value, weight=weight, on_epoch=True)
-        value.fill_(99)
-        weight.fill_(99)
+        if module.global_step >= first_change:
+            for each in (value, weight):
+                (each.data if unseen else each).fill_(99)
 
-    options = {"enable_checkpointing": False, "log_every_n_steps": 2, "max_epochs": 1}
+    options = {"enable_checkpointing": False, "log_every_n_steps": 3, "max_epochs": 1}
     fitter = pl.Trainer(accelerator="cuda", devices=1, logger=recorder(), **options)
-    fitter.fit(scripted(train), own_batches([(1.0, 3), (5.0, 1)]))
-    assert fitter.logger.series == {"x_step": [(1, 5)], "x_epoch": [(1, 2)]}
+    fitter.fit(scripted(train), own_batches([(1.0, 2), (1.0, 1), (5.0, 1)]))
+    assert fitter.logger.series == {"x_step": [(2, 5)], "x_epoch": [(2, 2)]}

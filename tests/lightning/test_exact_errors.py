@@ -1,5 +1,6 @@
 """Mistakes are refused where they are made."""
 
+from contextlib import suppress
 from importlib import import_module
 
 import pytest
@@ -8,7 +9,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from ddp_metrics import MeanLoss
 from ddp_metrics.lightning import ExactLogging
-from tests.lightning.test_exact_against_stock import both_packages, fitted
+from tests.lightning.test_exact_against_stock import both_packages, fitted, scripted
 
 REFUSALS = (TypeError, ValueError, MisconfigurationException)
 
@@ -71,3 +72,20 @@ def test_a_lightning_whose_internals_have_moved(monkeypatch, package):
     monkeypatch.delattr(connector, "update_train_step_metrics")
     with pytest.raises(RuntimeError, match="this version of Lightning"):
         fitted(lambda module, batch: pytest.fail("a step ran"), [0], package)
+
+
+def test_a_weight_in_an_inner_module_needs_the_mixin_in_the_outer_one():
+    def train(module, batch):
+        module.inner._current_fx_name = module._current_fx_name
+        module.inner.log("x", torch.tensor(5.0), weight=2)
+
+    with pytest.raises(ValueError, match="Put ExactLogging first in Scripted"):
+        fitted(train, [0], members={"mixins": (), "inner": scripted()})
+
+
+def test_bad_input_does_not_cost_the_step_before_its_value():
+    def train(module, batch):
+        with suppress(ValueError):
+            module.log("x", 5.0, weight=batch)
+
+    assert fitted(train, [1, -1], log_every_n_steps=2) == {"x": [(1, 5)]}

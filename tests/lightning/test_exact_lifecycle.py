@@ -6,12 +6,12 @@ from importlib import import_module
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from ddp_metrics import MeanLoss
+from ddp_metrics import MeanLoss, Total
 from ddp_metrics.lightning import ExactLogging
-from tests.lightning.test_exact_against_stock import PACKAGES, recording_trainer, scripted
+from tests.lightning.test_exact_against_stock import PACKAGES, fitted, recording_trainer, scripted
 from tests.support.programs import python
 from tests.support.trainers import Idle, own_batches, trainer
 from tests.support.watch import collectives, read_scalars
@@ -163,3 +163,45 @@ def test_ddp_spawn(tmp_path):
     finished = python("-c", program, tmp_path, env={"MASTER_ADDR": "127.0.0.1"})
     assert "the parent sees 3.0" in finished.stdout
     assert read_scalars(tmp_path)["x"] == [(1, 3)]
+
+
+def count_batches(folder, resume=None, *, key_options=None):
+    """Each way to count the epoch's 4 batches, with a checkpoint after every one of them."""
+
+    def train(module, batch):
+        module.log("number", 1.0, **{"reduce_fx": "sum", "on_step": False, "on_epoch": True, **(key_options or {})})
+        module.in_step.update(1)
+        module.log("in_step", module.in_step, on_step=False, on_epoch=True)
+        module.at_end.update(1)
+
+    hook = {"on_train_epoch_end": lambda module: module.log("at_end", module.at_end)}
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1, auto_insert_metric_name=False)
+    fitter = recording_trainer(callbacks=[saver], enable_checkpointing=True)
+    fitter.fit(scripted(train, in_step=Total(), at_end=Total(), **hook), own_batches([0] * 4), ckpt_path=resume)
+    return {key: value for key, ((_, value),) in fitter.logger.series.items()}
+
+
+def test_a_run_that_is_stopped_after_every_batch_counts_them_all(tmp_path):
+    resume = None
+    for step in range(1, 5):
+        assert count_batches(tmp_path / str(step), resume) == {"number": 4, "in_step": 4, "at_end": 4}
+        resume = tmp_path / str(step) / f"{step}.ckpt"
+
+
+def test_a_key_that_has_changed_since_the_checkpoint(tmp_path):
+    count_batches(tmp_path / "a")
+    assert count_batches(tmp_path / "b", tmp_path / "a/2.ckpt", key_options={"prog_bar": True})["number"] == 4
+    with pytest.warns(UserWarning, match="`reduce_fx` is 'max' in one and 'sum' in another"):
+        assert count_batches(tmp_path / "c", tmp_path / "a/2.ckpt", key_options={"reduce_fx": "max"})["number"] == 1
+
+
+def test_a_learning_rate_search_costs_no_step_its_value():
+    finder = LearningRateFinder(num_training_steps=6, early_stop_threshold=None, update_attr=False)
+    written = fitted(
+        lambda module, batch: module.log("x", batch),
+        range(8),
+        members={"lr": 0.1},
+        callbacks=[finder],
+        log_every_n_steps=4,
+    )
+    assert written["x"] == [(3, 3), (7, 7)]

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
-from ddp_metrics import MeanLoss, real_sample_mask
+from ddp_metrics import MeanLoss, SyncError, real_sample_mask
 from ddp_metrics.lightning import EpochReport
 from tests.lightning.test_exact_against_stock import PACKAGES, recording_trainer, scripted
-from tests.support.trainers import our_warnings
+from tests.support.trainers import our_warnings, own_batches
 
 FORMS = {"tensor": (lambda x: x, ...), "dict": (lambda x: {"x": x, "name": "a"}, "x"), "tuple": (lambda x: (x, 0), 0)}
 
@@ -90,3 +91,47 @@ def fit_on_three_samples(rank):
 
 def test_each_validation_of_a_fit_is_cut(ranks):
     assert ranks(2, fit_on_three_samples)[0] == [(1, 3), (3, 3)]
+
+
+def gather_after_the_epoch(rank):
+    kept = []
+    hook = {"on_train_epoch_end": lambda module: module.all_gather(torch.cat(kept))}
+    module = scripted(evaluate=lambda module, batch: kept.append(batch), **hook)
+    with pytest.raises(SyncError) as caught:
+        recording_trainer().fit(module, own_batches([0]), DataLoader(torch.arange(3), 2))
+    return "drop_repeats" in str(caught.value)
+
+
+def test_all_gather_of_validation_outputs_at_the_training_epochs_end(ranks):
+    assert ranks(2, gather_after_the_epoch) == [True, True]
+
+
+def validate_full_batches(rank):
+    sizes = []
+    module = scripted(evaluate=lambda module, batch: sizes.append(len(batch)))
+    with our_warnings() as warnings:
+        recording_trainer().validate(module, DataLoader(torch.arange(7), 2, drop_last=True), verbose=False)
+    return sizes, ["repeats 1 of its samples" in each for each in warnings]
+
+
+def test_with_drop_last_the_batches_stay_full_and_the_repeat_is_named(ranks):
+    assert ranks(2, validate_full_batches) == [([2, 2], [True]), ([2, 2], [])]
+
+
+class Scorer(Callback):
+    def __init__(self):
+        self.score = MeanLoss()
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.score.update(batch)
+
+
+def score_in_a_callback(rank):
+    scorer = Scorer()
+    module = scripted(evaluate=lambda module, batch: None)
+    recording_trainer(callbacks=[scorer]).validate(module, DataLoader([9.0, 0.0, 0.0]), verbose=False)
+    return scorer.score.compute()
+
+
+def test_a_callbacks_metric_counts_each_sample_once(ranks):
+    assert ranks(2, score_in_a_callback) == [3, 3]

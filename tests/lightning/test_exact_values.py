@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torchmetrics
 from pytest import approx  # noqa: PT013
 
-from ddp_metrics import GroupedMean, LastValue, Maximum, MeanLoss, Total, WindowedMean
+from ddp_metrics import ExactMetric, GroupedMean, LastValue, Maximum, MeanLoss, Total, WindowedMean
 from tests.lightning.test_exact_against_stock import PACKAGES, both_packages, fitted, recording_trainer, scripted
 from tests.support.trainers import our_warnings, own_batches
 from tests.support.watch import read_scalars
@@ -233,3 +233,95 @@ def fit_with_two_loaders(rank):
 def test_stages_and_loaders_are_kept_apart_and_a_loop_ends_in_one_write(ranks):
     validated = {"x/dataloader_idx_0": 12, "x/dataloader_idx_1": 21, "epoch": 0}
     assert ranks(2, fit_with_two_loaders)[0] == [(0, validated), (1, validated), (1, {"x": 2, "epoch": 0})]
+
+
+class Average(ExactMetric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
+        self.add_state("number", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, value):
+        self.total += value
+        self.number += 1
+
+    def compute(self):
+        return self.total / self.number
+
+
+def follow_a_plan(rank, kind, plans, accumulate):
+    """A batch is a list of what to do: "log", or a value to update with."""
+
+    def train(module, batch):
+        for each in plans[rank][batch]:
+            module.log("x", module.metric) if each == "log" else module.metric.update(each)
+
+    return fitted(train, range(len(plans[0])), members={"metric": kind()}, accumulate_grad_batches=accumulate)["x"]
+
+
+@pytest.mark.parametrize("kind", [MeanLoss, Average])
+@pytest.mark.parametrize(
+    ("plan", "accumulate", "expected"),
+    [
+        ([[1.0, 3.0, "log"], [5.0, 9.0, "log", "log"]], 1, [(0, 2), (1, 7)]),
+        ([[0.0], [1.0, "log"], [2.0], [3.0, "log"]], 2, [(0, 0.5), (1, 2.5)]),
+        ([[9.0, "log"], ["log"], ["log"], [1.0, "log"]], 2, [(0, 9), (1, 1)]),
+        ([["log", 1.0], [2.0, "log", 4.0]], 1, [(0, 1), (1, 3)]),
+        ([[1.0, "log"], ["log"], [7.0], [3.0, "log"]], 1, [(0, 1), (3, 3)]),
+        ([[9.0], [1.0, 3.0, "log"], [5.0, 7.0, "log"]], 1, [(2, 6)]),
+    ],
+    ids=["chunks", "logged last", "idle micro-batches", "logged first", "idle steps", "first wanted too late"],
+)
+def test_a_metric_on_step_holds_all_updates_of_that_step_and_no_other(kind, plan, accumulate, expected):
+    assert follow_a_plan(0, kind, [plan], accumulate) == expected
+
+
+def test_an_idle_rank_adds_nothing_to_a_step(ranks):
+    plans = [[[1.0, "log"]] * 3, [[100.0, "log"], ["log"], ["log"]]]
+    assert ranks(2, follow_a_plan, MeanLoss, plans, 1)[0] == [(0, 50.5), (1, 1), (2, 1)]
+
+
+def log_from_an_epoch_hook(rank):
+    hook = {"on_validation_epoch_end": lambda module: module.log("rank", float(rank))}
+    module = scripted(evaluate=lambda module, batch: module.log("x", 0.0), **hook)
+    return recording_trainer().validate(module, own_batches([torch.zeros(1 + 2 * rank)]), verbose=False)[0]["rank"]
+
+
+def test_an_epoch_hook_is_not_weighed_by_the_last_batch(ranks):
+    assert ranks(2, log_from_an_epoch_hook) == [0.5, 0.5]
+
+
+def test_a_metric_that_is_replaced_is_followed():
+    def evaluate(module, batch):
+        module.metric.update(float(module.current_epoch))
+        module.log("x", module.metric)
+
+    fitter = recording_trainer(max_epochs=4)
+    hook = {"on_validation_epoch_start": lambda module: setattr(module, "metric", MeanLoss())}
+    fitter.fit(scripted(evaluate=evaluate, **hook), own_batches([0]), own_batches([0]))
+    assert [value for _, value in fitter.logger.series["x"]] == [0, 1, 2, 3]
+
+
+def show_on_one_rank(rank):
+    return fitted(lambda module, batch: module.log("x", 2.0 * rank, prog_bar=rank == 0, logger=rank == 0), [0])
+
+
+def test_the_ranks_may_differ_in_where_they_show_a_value(ranks):
+    assert ranks(2, show_on_one_rank)[0] == {"x": [(0, 1)]}
+
+
+def validate_with_empty_loaders(rank, batches):
+    module = scripted(evaluate=lambda module, batch: module.log("x", batch, batch_size=1))
+    fitter = recording_trainer()
+    # Iterators, since Lightning drops a loader whose length is known to be 0.
+    found = fitter.validate(module, [iter(each) for each in batches[rank]], verbose=False)
+    return found, fitter.logger.series
+
+
+@pytest.mark.parametrize("empty", [(0,), (1,), (2,), (0, 1, 2)])
+def test_a_rank_with_no_batch_in_some_loaders(ranks, empty):
+    batches = [[[] if index in empty else [index + 2.0] for index in range(3)], [[0.0], [1.0], [2.0]]]
+    expected = {f"x/dataloader_idx_{index}": index + (index not in empty) for index in range(3)}
+    (first, written), (second, _) = ranks(2, validate_with_empty_loaders, batches)
+    assert first == second == [{key: value} for key, value in expected.items()]
+    assert written == {key: [(0, value)] for key, value in expected.items()}
