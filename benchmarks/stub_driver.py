@@ -134,7 +134,7 @@ class StubDriver:
 def _launchers() -> list[Any]:
     from ddp_metrics.kernels import triton_accumulate, triton_logits
 
-    return [triton_accumulate.ADD_SCALARS, triton_accumulate.ADD_ELEMENTS, triton_logits.TOKEN_LOSSES]
+    return [triton_accumulate.ADD_SCALARS, triton_accumulate.ADD_ELEMENTS, triton_logits.TOKEN_STATISTICS]
 
 
 def _parameter_sizes(kernel: Any) -> list[int]:

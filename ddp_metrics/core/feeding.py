@@ -103,7 +103,7 @@ class Feeding:
                             f"The members {owners[id(metric)]!r} and {key!r} share a metric. Name only one."
                         )
                 calls[id(member.metric)] = KeyedMember(key, member), given if isinstance(given, tuple) else (given,)
-        commits = [_prepared(fed, args, keywords) for fed, args in calls.values() if fed.member.checks_first]
+        commits = _prepared([(fed, args) for fed, args in calls.values() if fed.member.checks_first], keywords)
         for (_, member), args in calls.values():
             if not member.checks_first:
                 _claim_loaded_totals(member)
@@ -117,7 +117,7 @@ class Feeding:
             raise TypeError(self._confusion[1])
         if kwargs:
             _require_taken(kwargs, [*self._bundled[:1], *self._unbundled, *self._unchecked])
-        commits = [_prepared(each, args, kwargs) for each in self._unbundled]
+        commits = _prepared([(each, args) for each in self._unbundled], kwargs)
         if self._bundle is not None:
             try:
                 commits.append(self._bundle.prepare(*args, **self._bundled[0].member.keywords_among(kwargs)))
@@ -166,11 +166,17 @@ def _require_taken(keywords: dict[str, Any], fed: Sequence[KeyedMember]) -> None
         raise TypeError(f"No member of the collection takes the argument {unused[0]!r}.")
 
 
-def _prepared(fed: KeyedMember, args: Sequence[Any], kwargs: dict[str, Any]) -> Commit:
+def _prepared(calls: Sequence[tuple[KeyedMember, Sequence[Any]]], kwargs: dict[str, Any]) -> list[Commit]:
+    shared: list[Any] = []
+    plans, commits = [], []
     try:
-        return fed.member.prepare_update(args, fed.member.keywords_among(kwargs))
+        for fed, args in calls:
+            plans.append((fed, fed.member.plan_update(args, fed.member.keywords_among(kwargs), shared)))
+        for fed, prepare in plans:  # noqa: B007 - an error names it
+            commits.append(prepare())
     except (TypeError, ValueError) as error:
         raise _naming(fed, error) from None
+    return commits
 
 
 def _naming(fed: KeyedMember, error: Exception) -> Exception:

@@ -84,6 +84,14 @@ class Member(ABC):
     def prepare_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Commit:
         raise TypeError(f"{self.layout} cannot check an input apart from its update.")
 
+    def plan_update(self, args: Sequence[Any], kwargs: Mapping[str, Any], shared: list[Any]) -> Callable[[], Commit]:
+        """`prepare_update` in two steps, so that members can do common work once.
+
+        All members of one update get the same `shared`, where each may leave work or join another's. The functions
+        that they return are called after that.
+        """
+        return lambda: self.prepare_update(args, kwargs)
+
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # The stock `forward` sets the states aside, and loses them if the update raises.
         with internals.unchanged_if_it_raises([self.metric, *self.inner_metrics]):

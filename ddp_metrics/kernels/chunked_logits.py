@@ -1,77 +1,68 @@
-"""Cross-entropy of each token in plain torch, a few rows at a time through one reused buffer."""
+"""The moments of each token's logits in plain torch, a few rows at a time through reused buffers, with no sync."""
 
-from collections.abc import Iterator
-from math import e, exp, log2
+from collections.abc import Iterator, Sequence
+from math import inf
 from typing import Final
 
 import torch
 from torch import Tensor
 
-from ddp_metrics.kernels.reference import bad_label_pattern
+from ddp_metrics.kernels.devices import widest_dtype
+from ddp_metrics.kernels.logit_moments import LOG2_E, Columns, Labels
 
 SCRATCH_SHARE: Final = 16
 SCRATCH_FLOOR_BYTES: Final = 64 << 10
-CPU_CACHE_BYTES: Final = 4 << 20
-LOG2_E: Final = log2(e)
-# Beyond a loss of 24, rounding the exponents to float32 would cost more than 5e-6.
-LARGEST_EXACT_SUM: Final = exp(24)
+LARGEST_FLOAT32_COUNT: Final = 2**24
+# Two to this power is 0 in any float. It stands in for -inf, which would make that 0 a NaN in a product.
+LOWEST_EXPONENT: Final = -1100.0
 
 
-def write_token_losses(logits: Tensor, target: Tensor, ignore_index: int | None, losses: Tensor, mask: Tensor) -> None:
-    """Fill the contiguous `losses` and `mask`. Only on the CPU does it read a tensor."""
+def moments(logits: Tensor, labels: Labels, names: Sequence[str]) -> Columns:
+    """The moments of these `names`. Those of a token that is not scored mean nothing."""
+    scratch = scratch_for(logits, buffers=1 + ("weighted" in names or "beating" in names))
+    found = {name: scratch.new_empty(labels.column.shape) for name in names}
+    per_token = [each.unsqueeze(-1) for each in (labels.column, labels.logit.to(scratch.dtype), *found.values())]
+    for chunk, column, label_logit, *results in chunks(scratch.shape[1], logits, *per_token):
+        out = dict(zip(names, results, strict=True))
+        work, spare = (scratch[at, : column.numel()].view(chunk.shape) for at in (0, -1))
+        shift = out["shift"].copy_(chunk.amax(-1, keepdim=True))
+        if "beating" in out:
+            count_beating(chunk, column, label_logit, work, spare, out["beating"])
+        if "total" in out:
+            torch.sub(chunk if chunk.dtype is work.dtype else work.copy_(chunk), shift, out=work).mul_(LOG2_E)
+            torch.sum(torch.exp2(work, out=spare), -1, keepdim=True, out=out["total"])
+        if "weighted" in out:
+            torch.sum(work.clamp_(min=LOWEST_EXPONENT).mul_(spare), -1, keepdim=True, out=out["weighted"])
+    return widened(found)
+
+
+def count_beating(chunk: Tensor, column: Tensor, label_logit: Tensor, work: Tensor, spare: Tensor, out: Tensor) -> None:
+    """Count in floats, since a sum of bools would first copy them to 64 bits. It overwrites `work` and `spare`."""
+    classes = torch.arange(chunk.shape[-1], out=spare.view(-1)[: chunk.shape[-1]])
+    wins_ties = torch.lt(classes, column.to(work.dtype), out=work)
+    wins_ties.mul_(spare.copy_(chunk).eq_(label_logit))
+    torch.sum(wins_ties.add_(spare.copy_(chunk).gt_(label_logit)), -1, keepdim=True, out=out)
+
+
+def widened(found: Columns) -> Columns:
+    """Moments in the device's widest float, from those whose exponents were to base 2."""
+    wide = {name: each.to(widest_dtype(each.device)) for name, each in found.items()}
+    if "weighted" in wide:
+        wide["weighted"] /= LOG2_E
+    return wide
+
+
+def scratch_for(logits: Tensor, buffers: int, most_bytes: float = inf) -> Tensor:
+    """Room for a few rows in each of some buffers, as ``[buffers, rows, vocabulary]``."""
     vocabulary = logits.shape[-1]
-    labels = target.long()
-    if ignore_index is None:
-        mask.fill_(True)
-    else:
-        torch.ne(labels, ignore_index, out=mask)
-    out_of_range = mask & ((labels < 0) | (labels >= vocabulary))
-    if logits.is_cpu and out_of_range.any():
-        raise ValueError(
-            f"`target` holds the label {labels[out_of_range][0].item()}, which is neither in [0, {vocabulary}) nor "
-            f"ignore_index={ignore_index}. Logits that are sharded over the vocabulary must be gathered first."
-        )
-
-    chosen = logits.gather(-1, labels.clamp(0, vocabulary - 1).unsqueeze(-1)).squeeze(-1)
-    # The label's logit is as good a shift as the maximum unless the loss is huge, and spares a pass over the logits.
-    # Only the CPU can see without a sync which tokens need a second try.
-    shifts = chosen if logits.is_cpu else logits.amax(-1)
-    scratch = _scratch_for(logits)
-    sums = _sums_of_exps(logits, shifts, mask, scratch)
-    if logits.is_cpu and (retry := mask & ~(sums < LARGEST_EXACT_SUM)).any():
-        shifts = torch.where(retry, logits.amax(-1), chosen)
-        sums = torch.where(retry, _sums_of_exps(logits, shifts, retry, scratch), sums)
-
-    losses.copy_(shifts).sub_(chosen).add_(sums.to(losses.dtype).log_()).masked_fill_(~mask, 0.0)
-    integers, bits = bad_label_pattern(losses.dtype)
-    losses.view(integers).masked_fill_(out_of_range, bits)
+    needs_float64 = logits.dtype is torch.float64 or vocabulary > LARGEST_FLOAT32_COUNT
+    dtype = widest_dtype(logits.device) if needs_float64 else torch.float32
+    budget = min(max(logits.numel() * logits.element_size() // SCRATCH_SHARE, SCRATCH_FLOOR_BYTES), most_bytes)
+    rows = max(1, int(budget) // (buffers * vocabulary * dtype.itemsize))
+    return logits.new_empty(buffers, rows, vocabulary, dtype=dtype)
 
 
-def _scratch_for(logits: Tensor) -> Tensor:
-    """Room for a few rows, in float32 or better."""
-    dtype, vocabulary = torch.promote_types(logits.dtype, torch.float32), logits.shape[-1]
-    budget = max(logits.numel() * logits.element_size() // SCRATCH_SHARE, SCRATCH_FLOOR_BYTES)
-    if logits.is_cpu:
-        budget = min(budget, CPU_CACHE_BYTES)
-    return logits.new_empty(max(1, budget // (vocabulary * dtype.itemsize)), vocabulary, dtype=dtype)
-
-
-def _sums_of_exps(logits: Tensor, shifts: Tensor, wanted: Tensor, scratch: Tensor) -> Tensor:
-    """``exp(logits - shifts).sum(-1)``, at least for the `wanted` tokens."""
-    dtype = scratch.dtype
-    sums = logits.new_ones(wanted.shape, dtype=dtype)
-    for chunk, shift, scored, total in _chunks(len(scratch), logits, shifts.to(dtype), wanted, sums):
-        if logits.is_cpu and not scored.any():
-            continue
-        shifted = scratch[: shift.numel()].view(chunk.shape)
-        torch.sub(chunk if chunk.dtype is dtype else shifted.copy_(chunk), shift.unsqueeze(-1), out=shifted)
-        # On AMD CPUs, `exp` takes three times as long as this. `log_softmax` is as fast, but its running float32 sum
-        # is off by 4e-4 over 256k classes, where `sum` adds pairwise.
-        torch.sum(shifted.mul_(LOG2_E).exp2_(), -1, out=total)
-    return sums
-
-
-def _chunks(rows: int, logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def chunks(rows: int, logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Views of at most `rows` tokens each. Flattening instead would copy a view such as ``logits[:, :-1]``."""
     tensors = (logits, *per_token)
     if per_token[0].numel() <= rows:
@@ -80,4 +71,4 @@ def _chunks(rows: int, logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Ten
         yield from zip(*(each.split(rows // inner) for each in tensors), strict=True)
     else:
         for views in zip(*tensors, strict=True):
-            yield from _chunks(rows, *views)
+            yield from chunks(rows, *views)

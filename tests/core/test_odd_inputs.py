@@ -9,11 +9,11 @@ import torchmetrics
 
 import ddp_metrics as dm
 from tests.core.routes import fed, right
-from tests.support.specimens import SPECIMENS, floats
+from tests.support.specimens import SPECIMENS, TAKE_LOGITS, floats
 
 MASKED = np.ma.array([1.0, 100.0], mask=[0, 1])
 
-every_metric_of_losses = pytest.mark.parametrize("kind", [kind for kind in SPECIMENS if kind != "LogitsPerplexity"])
+every_metric_of_losses = pytest.mark.parametrize("kind", [kind for kind in SPECIMENS if kind not in TAKE_LOGITS])
 
 
 def give(metric, kind, value, weight=None):

@@ -19,6 +19,7 @@ PICKLES = FIXTURES / "version_2" / "pickles"
 
 MEANS = ["GroupedMean", "KeyedMean", "LastValue", "MeanLoss", "MovingAverage", "WindowedMean"]
 KINDS = [*MEANS, "BitsPerByte", "LogitsPerplexity", "Maximum", "Minimum", "Perplexity", "Total"]
+KINDS += ["TokenAccuracy", "TokenEntropy", "TokenLoss"]
 
 
 def opened(name):

@@ -12,7 +12,7 @@ from tests.support.specimens import SPECIMENS, floats
 from tests.support.watch import collectives
 
 HISTORY = [[1, 2, 3], [], [4]]
-ARGUMENTS = {"WindowedMean": [2], "MovingAverage": [0.5], "GroupedMean": [["first", "second"]]}
+ARGUMENTS = {"WindowedMean": [2], "MovingAverage": [0.5], "GroupedMean": [["first", "second"]], "TokenAccuracy": [2]}
 
 
 def twice(result):

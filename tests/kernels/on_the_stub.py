@@ -4,6 +4,7 @@ It is a program because Triton cannot compile in a process that has its interpre
 """
 
 import json
+import re
 import warnings
 from functools import partial
 from itertools import product
@@ -12,10 +13,11 @@ import pytest
 import torch
 import triton
 
-from benchmarks.stub_driver import StubDriver
+from benchmarks.stub_driver import StubDriver, loop_instructions
 from ddp_metrics import Maximum, MeanLoss, MetricCollection
 from ddp_metrics.kernels import paths, triton_accumulate, triton_launch, triton_logits
 from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.kernels.logit_moments import STATISTICS, empty_columns, moments_for
 from ddp_metrics.kernels.reference import Mode
 from ddp_metrics.state.tally import Tally
 
@@ -48,7 +50,7 @@ def launches():
             yield partial(metric.update, *update)
 
     labels = torch.zeros(3, 17, dtype=torch.long)
-    results = torch.empty(3, 17, dtype=torch.float64), torch.empty(3, 17, dtype=torch.bool)
+    results = empty_columns(["losses", "mask"], labels)
     scored = []
     for values, start, vocabulary in product((floats, halves), (0, 1), (1, 16, 17)):
         logits = values[start : start + 51 * vocabulary].view(3, 17, vocabulary)
@@ -56,7 +58,10 @@ def launches():
     scored += [(logits[..., ::2], labels, 0), (logits, labels, None), (logits, labels.int(), 0)]
     scored += [(halves.view(1, 1, -1), labels[:1, :1], 0)]
     for arguments in scored:
-        yield partial(triton_logits.write_token_losses, *arguments, *results)
+        yield partial(triton_logits.write_columns, *arguments, None, results)
+    for names in (["entropy", "mask"], ["label_rank", "mask"]):
+        yield partial(triton_logits.write_columns, *scored[0], None, empty_columns(names, labels))
+    yield partial(triton_logits.write_columns, *scored[0], labels.double(), empty_columns(["shift", "total"], labels))
 
 
 def cached_and_ordinary(driver):
@@ -86,18 +91,35 @@ def cached_and_ordinary(driver):
 
 def machine_code(driver):
     floats, labels = torch.zeros(2, 4, 50_257), torch.zeros(2, 4, dtype=torch.long)
-    results = torch.empty(2, 3, dtype=torch.float64), torch.empty(2, 3, dtype=torch.bool)
+    logits, target = floats[:, 1:], labels[:, 1:]
     built = []
     for driver.device in (1, 0):
         with driver.recording() as seen:
             triton_accumulate.accumulate(TABLES[:3], floats[0, 0, 0].half(), labels[0, 0], Mode(False), CPU, True)
             triton_accumulate.accumulate(TABLES, floats.double(), floats > 0, Mode(True, peaks=True), CPU, True)
-            for logits, ignore in [(floats.bfloat16(), -100), (floats.half(), None)]:
-                triton_logits.write_token_losses(logits[:, 1:], labels[:, 1:], ignore, *results)
+            for dtype, ignore, label_logits, names in [
+                (torch.bfloat16, -100, None, ["losses", "mask"]),
+                (torch.float16, None, None, [*STATISTICS, "mask"]),
+                (torch.bfloat16, -1, target.double(), moments_for(STATISTICS)),
+            ]:
+                triton_logits.write_columns(
+                    logits.to(dtype), target, ignore, label_logits, empty_columns(names, target)
+                )
         for kernel in (driver.loaded[each.function] for each in seen):
             ptx = kernel.asm["ptx"]
             built.append([kernel.metadata.target.arch, ptx.count("atom.global"), ptx.count("ld.global.v4")])
     return built
+
+
+def work_in_the_loop(driver):
+    """For each statistic alone and for all: the wide loads, the exponentials and the comparisons that count."""
+    logits, labels, found = torch.zeros(1, 50_257, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.long), []
+    for names in (["losses"], ["label_rank"], STATISTICS):
+        with driver.recording() as seen:
+            triton_logits.write_columns(logits, labels, -100, None, empty_columns([*names, "mask"], labels))
+        loop = "\n".join(loop_instructions(driver.loaded[seen[0].function]))
+        found.append([len(re.findall(kind, loop)) for kind in ("LDG", "MUFU.EX2", r"FSET\.")])
+    return found
 
 
 def a_profiler_sees_launches(driver):
@@ -175,6 +197,7 @@ if __name__ == "__main__":
     parts = (
         cached_and_ordinary,
         machine_code,
+        work_in_the_loop,
         a_profiler_sees_launches,
         variants_for_two_to_eight_members,
         loaded_by_a_capture,

@@ -21,13 +21,18 @@ def stub(tmp_path_factory):
 
 def test_the_cached_launch_tells_the_driver_what_the_ordinary_one_does(stub):
     found = stub["cached_and_ordinary"]
-    assert (found["cases"], found["different"], found["streams"]) == (288, 0, [0, 5, 9, 77])
+    assert (found["cases"], found["different"], found["streams"]) == (294, 0, [0, 5, 9, 77])
     assert found["direct"] == found["cases"] * found["is_direct"]
 
 
 def test_the_kernels_compile_for_sm_80_and_sm_90(stub):
     # The only atomic is the ticket, and 16-bit logits load 16 bytes at once although their rows are not aligned.
-    assert stub["machine_code"] == [[sm, *each] for sm in (80, 90) for each in [(0, 0), (1, 0), (0, 4), (0, 4)]]
+    assert stub["machine_code"] == [[sm, *each] for sm in (80, 90) for each in [(0, 0), (1, 0), *[(0, 4)] * 3]]
+
+
+def test_the_logits_kernel_reads_once_and_does_only_what_is_asked(stub):
+    # A thread takes 32 logits at a time, and rescales its 8 lanes.
+    assert stub["work_in_the_loop"] == [[4, 40, 0], [4, 0, 32], [4, 40, 32]]
 
 
 def test_a_varying_number_of_members_compiles_once(stub):

@@ -13,7 +13,7 @@ import torchmetrics
 
 import ddp_metrics
 from ddp_metrics import MetricCollection
-from tests.support.specimens import SPECIMENS, WatchedInputs, floats, kept
+from tests.support.specimens import SPECIMENS, TAKE_LOGITS, WatchedInputs, floats, kept
 from tests.support.watch import collectives
 
 HISTORY = [[1, 2, 3], [4], []]
@@ -126,7 +126,7 @@ def test_merge_state_is_another_rank(kind):
 @every_metric
 def test_every_backend_with_no_host_sync(backend, kind):
     # Group ids and labels are checked by value on the CPU. The next test sees that they are not read elsewhere.
-    checks_values = kind in ("GroupedMean", "LogitsPerplexity")
+    checks_values = kind in ("GroupedMean", *TAKE_LOGITS)
     metric = SPECIMENS[kind].build()
     inputs = [SPECIMENS[kind].inputs(seed, backend.device) for seed in (1, 2, 3)]
     with backend.no_sync(reads_on_cpu=checks_values):

@@ -39,6 +39,17 @@ def as_logits(losses, mask):
     return (torch.stack([-losses, (-(-losses).expm1()).log()], -1), torch.where(mask, 0, -100)), {}
 
 
+def as_guesses(losses, mask):
+    """Three classes, of which the labelled one is among the best two if its loss is under 2."""
+    logits = torch.stack([torch.full_like(losses, 9), torch.full_like(losses, -2), -losses], -1)
+    return (logits, torch.where(mask, 2, -100)), {}
+
+
+def mean_entropy(history):
+    chances = [exp(-loss) for loss in kept(everything(history))]
+    return mean([-chance * log(chance) - (1 - chance) * log(1 - chance) for chance in chances])
+
+
 def per_sample(history):
     return [mean(kept(everything(history), sample)) for sample in range(2)]
 
@@ -72,6 +83,13 @@ SPECIMENS = {
     "Perplexity": Specimen(dm.Perplexity, lambda history: exp(mean(kept(everything(history))))),
     "LastValue": Specimen(dm.LastValue, lambda history: mean(kept(everything(rank[-1:] for rank in history)))),
     "LogitsPerplexity": Specimen(dm.LogitsPerplexity, lambda history: exp(mean(kept(everything(history)))), as_logits),
+    "TokenLoss": Specimen(dm.TokenLoss, lambda history: mean(kept(everything(history))), as_logits),
+    "TokenAccuracy": Specimen(
+        lambda **options: dm.TokenAccuracy(2, **options),
+        lambda history: mean([loss < 2 for loss in kept(everything(history))]),
+        as_guesses,
+    ),
+    "TokenEntropy": Specimen(dm.TokenEntropy, mean_entropy, as_logits),
     "BitsPerByte": Specimen(
         dm.BitsPerByte,
         lambda history: mean(kept(everything(history))) / (4 * log(2)),
@@ -96,6 +114,8 @@ SPECIMENS = {
     "Maximum": Specimen(dm.Maximum, lambda history: max(kept(everything(history))), collectives=2),
     "Minimum": Specimen(dm.Minimum, lambda history: min(kept(everything(history))), collectives=2),
 }
+
+TAKE_LOGITS = ("LogitsPerplexity", "TokenAccuracy", "TokenEntropy", "TokenLoss")
 
 
 class WatchedInputs:

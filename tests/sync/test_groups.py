@@ -76,8 +76,7 @@ def dtensors(rank):
             metric.update(placed(torch.ones(2), placement))
     labels = torch.zeros(3, dtype=torch.long)
     perplexity.update(placed(torch.zeros(3, 4), Replicate()), placed(labels, Replicate()))
-    with pytest.raises(ValueError, match="sharded over the vocabulary"):
-        token_losses(placed(torch.zeros(3, 4), Shard(1)), labels)
+    assert token_losses(placed(torch.zeros(3, 4), Shard(1)), labels)[0].exp().tolist() == pytest.approx([8] * 3)
     return metric.totals(), perplexity.compute()
 
 

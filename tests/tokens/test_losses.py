@@ -6,14 +6,9 @@ from torch.nn.functional import cross_entropy
 from torch.profiler import ProfilerActivity, profile
 
 from ddp_metrics import LogitsPerplexity, MeanLoss, token_losses
+from tests.tokens.reference import sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|divide by zero) encountered:RuntimeWarning")
-
-
-def sample(*shape, dtype=torch.float32, scale=4.0):
-    generator = torch.Generator().manual_seed(0)
-    logits = (torch.randn(shape, generator=generator) * scale).to(dtype)
-    return logits, torch.randint(0, shape[-1], shape[:-1], generator=generator)
 
 
 def assert_matches_float64(backend, logits, target, view=lambda logits, target: (logits, target)):

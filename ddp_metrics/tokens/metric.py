@@ -1,0 +1,83 @@
+"""What the metrics that take logits have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ddp_metrics.core.built_in import BuiltInMember, BuiltInMetric, checked_first
+from ddp_metrics.core.exact_member import ExactMember
+from ddp_metrics.state.tally import Commit, Tally
+from ddp_metrics.tokens.checks import checked_ignore_index
+from ddp_metrics.tokens.shared_pass import SharedPass
+
+
+class TokenTally(Tally):
+    """Adds up one of the `TokenStatistics`, by its name."""
+
+    def __init__(self, statistic: str) -> None:
+        self.statistic = statistic
+        super().__init__()
+
+    def terms(self, values: Tensor) -> Tensor:
+        return values
+
+
+class HitTally(TokenTally):
+    """Counts the labels that are among the `top_k` classes."""
+
+    def __init__(self, top_k: int) -> None:
+        self._top_k = top_k
+        super().__init__("label_rank")
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return {"top_k": self._top_k}
+
+    def terms(self, values: Tensor) -> Tensor:
+        # A NaN is passed on with its bits, which tell a bad label from a diverged model.
+        return torch.where(values.isnan(), values, values < self._top_k)
+
+
+class TokenMember(BuiltInMember):
+    tally: TokenTally
+
+    def plan_update(self, args: Sequence[Any], kwargs: Mapping[str, Any], shared: list[Any]) -> Callable[[], Commit]:
+        given = {**dict(zip(("preds", "target"), args, strict=False)), **kwargs}
+        if len(given) != 2 or len(args) + len(kwargs) != 2:
+            # Python will say what is wrong with them.
+            return super().plan_update(args, kwargs, shared)
+        return self.plan(given["preds"], given["target"], shared)
+
+    def plan(self, logits: Tensor, target: Tensor, shared: list[Any]) -> Callable[[], Commit]:
+        joined = None
+        for each in shared:
+            if joined is None and isinstance(each, SharedPass) and each.is_over(logits, target):
+                joined = each
+        if joined is None:
+            shared.append(joined := SharedPass(logits, target))
+        statistic, ignore_index = self.tally.statistic, checked_ignore_index(self.metric.ignore_index)
+        joined.want(statistic, ignore_index)
+
+        def prepare() -> Commit:
+            values, mask = joined.result(statistic, ignore_index)
+            return self.bundle.prepare(self.tally.terms(values), mask)
+
+        return prepare
+
+
+class TokenMetric(BuiltInMetric):
+    """One that takes logits and labels. A collection reads them once for all its members of this kind."""
+
+    _exact_member_class: ClassVar[type[ExactMember]] = TokenMember
+
+    if TYPE_CHECKING:
+        _exact_member: TokenMember
+
+    @checked_first
+    def update(self, preds: Tensor, target: Tensor) -> Commit:
+        """Add the tokens of `target`, given logits with one more dimension. Labels are not shifted."""
+        return self._exact_member.plan(preds, target, [])()
