@@ -18,7 +18,7 @@ from benchmarks import stub_driver
 from benchmarks.measure import OURS, STOCK, Setting, race
 from benchmarks.results import Table, Target
 from benchmarks.stub_driver import StubDriver
-from ddp_metrics import LogitsPerplexity, MeanLoss, MetricCollection, token_losses
+from ddp_metrics import LogitsPerplexity, MeanLoss, MetricCollection, token_losses, token_statistics
 
 LABEL = "Host time on a stub driver (no result, no device time)"
 ONE, MANY = f"{OURS}, one mean", f"{OURS}, a collection of 256"
@@ -101,15 +101,22 @@ def _ragged(driver: StubDriver, setting: Setting) -> Table:
 
 
 def _logits(driver: StubDriver, setting: Setting) -> Table:
-    score = partial(token_losses, torch.empty(2, 128_000, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.long))
-    with driver.recording() as launches:
-        score()
-    loop = stub_driver.loop_instructions(driver.loaded[launches[0].function])
-    # A wide load brings 8 logits.
-    per_32 = len(loop) * LOGITS_IN_LOOP / (8 * sum("LDG.E.128" in each for each in loop))
-    target = Target("machine instructions for 32 logits on sm_90", per_32, "under", 300)
-    timings = race({OURS: score}, setting, rounds=11, calls=200)
-    return Table(f"{LABEL}: token_losses of bfloat16 logits", timings, targets=[target])
+    inputs = torch.empty(2, 128_000, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.long)
+    work = {each.__name__: partial(each, *inputs) for each in (token_losses, token_statistics)}
+    per_32 = {}
+    for name, score in work.items():
+        with driver.recording() as launches:
+            score()
+        (launch,) = launches
+        loop = stub_driver.loop_instructions(driver.loaded[launch.function])
+        # A wide load brings 8 logits.
+        per_32[name] = len(loop) * LOGITS_IN_LOOP / (8 * sum("LDG.E.128" in each for each in loop))
+    targets = [
+        Target("machine instructions for 32 logits on sm_90", per_32["token_losses"], "under", 300),
+        Target("the same for all statistics", per_32["token_statistics"], "under", 500),
+    ]
+    timings = race(work, setting, rounds=11, calls=200)
+    return Table(f"{LABEL}: bfloat16 logits", timings, {"instructions for 32 logits": per_32}, targets)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""Perplexity from logits: time, bytes per second and peak memory."""
+"""Perplexity and token statistics from logits: time, bytes per second and peak memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
+from math import exp
 
 import torch
 from torch import Tensor
@@ -12,11 +14,13 @@ from torchmetrics.text import Perplexity
 
 from benchmarks.measure import OURS, STOCK, Setting, race, require_value
 from benchmarks.results import Table, Target
-from ddp_metrics import LogitsPerplexity
+from ddp_metrics import LogitsPerplexity, MetricCollection, TokenAccuracy, TokenEntropy, TokenLoss
 
 SHIFTED = f"{OURS}, logits[:, :-1]"
 COMPILED = "compiled cross_entropy"
 COPY = "a copy of the logits"
+LOSS_ALONE = f"{OURS}, the loss alone"
+BY_HAND = "log_softmax, argmax and topk"
 
 
 def run(setting: Setting) -> Iterator[Table]:
@@ -25,8 +29,10 @@ def run(setting: Setting) -> Iterator[Table]:
             yield _table(setting, 8192, setting.size(vocabulary, vocabulary // 100), torch.bfloat16)
         # Rows that are not aligned, for which there is no target.
         yield replace(_table(setting, 8192, setting.size(50_257, 503), torch.bfloat16), targets=[])
+        yield _statistics_table(setting, 8192, setting.size(128_000, 1280), torch.bfloat16)
     else:
         yield _table(setting, 1024, 50_257, torch.float32)
+        yield _statistics_table(setting, 1024, 50_257, torch.float32)
 
 
 def _summed_loss(logits: Tensor, target: Tensor) -> Tensor:
@@ -76,6 +82,72 @@ def _table(setting: Setting, tokens: int, vocabulary: int, dtype: torch.dtype) -
             Target("speed-up over compiled cross_entropy", timings[COMPILED].median / ours, "at least", 1),
         ]
     title = f"Perplexity from logits, {tokens:,} x {vocabulary:,}, {str(dtype).removeprefix('torch.')}"
+    return Table(title, timings, {"GB/s": speed, "extra memory, %": memory}, targets)
+
+
+def all_five(**options: object) -> MetricCollection:
+    members = {"loss": TokenLoss(**options), "perplexity": LogitsPerplexity(**options)}
+    members |= {"top1": TokenAccuracy(1, **options), "top5": TokenAccuracy(5, **options)}
+    return MetricCollection({**members, "entropy": TokenEntropy(**options)})
+
+
+def _by_hand(logits: Tensor, target: Tensor) -> dict[str, Tensor]:
+    log_probabilities = logits.float().log_softmax(-1)
+    loss = -log_probabilities.gather(-1, target.unsqueeze(-1)).mean()
+    return {
+        "loss": loss,
+        "perplexity": loss.exp(),
+        "top1": (logits.argmax(-1) == target).float().mean(),
+        "top5": (logits.topk(5).indices == target.unsqueeze(-1)).any(-1).float().mean(),
+        "entropy": -(log_probabilities.exp() * log_probabilities).sum(-1).mean(),
+    }
+
+
+def _statistics_table(setting: Setting, tokens: int, vocabulary: int, dtype: torch.dtype) -> Table:
+    tokens = setting.size(tokens, 8 if setting.on_gpu else 32)
+    logits = torch.randn(tokens, vocabulary, dtype=dtype, device=setting.device)
+    target = torch.randint(3, vocabulary, (tokens,), device=setting.device)
+    # The labels come first, third and nowhere near, with no tie: `topk` breaks those as it likes.
+    places = torch.arange(tokens, device=setting.device) % 4
+    logits[:, :2] = torch.tensor([9.0, 8.0])
+    logits.scatter_(-1, target[:, None], torch.tensor([10.0, 7.0, 0.0, -1.0]).to(logits)[places, None])
+    sums = [
+        torch.stack([cross_entropy(rows, labels, reduction="sum"), torch.special.entr(rows.softmax(-1)).sum()])
+        for rows, labels in zip(map(Tensor.double, logits.split(64)), target.split(64), strict=True)
+    ]
+    loss, entropy = (sum(sums) / tokens).tolist()
+    expected = {"loss": loss, "perplexity": exp(loss), "top1": 0.25, "top5": 0.5, "entropy": entropy}
+
+    five, alone = all_five(sync_on_compute=False).to(setting.device), TokenLoss(sync_on_compute=False)
+    rival = f"compiled {BY_HAND}" if setting.on_gpu else BY_HAND
+    by_hand = torch.compile(_by_hand, dynamic=False) if setting.on_gpu else _by_hand
+    for name, found in {OURS: five(logits, target), rival: by_hand(logits, target)}.items():
+        for key, value in expected.items():
+            # `log_softmax` keeps a running sum in float32.
+            require_value(f"The {key} of {name}", found[key], value, 1e-5 if name == OURS else 1e-3)
+    require_value(LOSS_ALONE, alone(logits, target), loss)
+
+    functions = {OURS: five.update, LOSS_ALONE: alone.update, rival: by_hand}
+    work = {name: partial(function, logits, target) for name, function in functions.items()}
+    memory = {name: 100 * _peak_bytes(update, setting) / logits.nbytes for name, update in work.items()}
+    spare = torch.empty_like(logits)
+    timings = race({**work, COPY: lambda: spare.copy_(logits)}, setting, rounds=11, calls=5 if setting.on_gpu else 1)
+    speed = {name: logits.nbytes * (1 + (name == COPY)) / timing.median / 1e9 for name, timing in timings.items()}
+
+    ours = timings[OURS].median
+    if setting.on_gpu:
+        targets = [
+            Target("% of the copy bandwidth", 100 * speed[OURS] / speed[COPY], "at least", 60),
+            Target("speed-up over the same by hand, compiled", timings[rival].median / ours, "at least", 1),
+        ]
+    else:
+        targets = [
+            Target("speed-up over the same by hand", timings[rival].median / ours, "at least", 4, goal=8),
+            Target("time over that of the loss alone", ours / timings[LOSS_ALONE].median, "at most", 2.5),
+        ]
+    targets.append(Target("extra memory in % of the logits", memory[OURS], "under", 10))
+    size = f"{tokens:,} x {vocabulary:,}, {str(dtype).removeprefix('torch.')}"
+    title = f"Loss, perplexity, top-1, top-5 and entropy, {size}"
     return Table(title, timings, {"GB/s": speed, "extra memory, %": memory}, targets)
 
 

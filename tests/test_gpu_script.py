@@ -61,7 +61,7 @@ def test_a_rehearsal_of_all_gpu_tests_and_benchmarks(tmp_path):
 
     results = json.loads((folder / "results.json").read_text())
     targets = [(each["bound"], each["goal"]) for table in results["tables"] for each in table["targets"]]
-    assert {(5, 10), (80, 90), (20, None), (0.5, None)} <= set(targets)
+    assert {(5, 10), (80, 90), (60, None), (20, None), (0.5, None)} <= set(targets)
     assert "compute() of 16 on a one-rank nccl group" in texts["benchmarks.txt"]
     assert (folder / "results.png").read_bytes().startswith(b"\x89PNG")
     assert len(list(folder.rglob("*"))) == 7

@@ -11,11 +11,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ddp_metrics import Maximum, MeanLoss, MetricCollection, Perplexity, Reporter, global_mean, token_losses
+from ddp_metrics import (
+    Maximum,
+    MeanLoss,
+    MetricCollection,
+    Perplexity,
+    Reporter,
+    TokenAccuracy,
+    TokenEntropy,
+    global_mean,
+    token_losses,
+    token_statistics,
+)
 
 
 class KernelsOnly(TorchDispatchMode):
@@ -37,6 +50,15 @@ def no_host_sync() -> Iterator[None]:
 
 def require(found: Tensor | float, expected: Tensor | float) -> None:
     assert_close(float(found), float(expected), rtol=1e-6, atol=0)
+
+
+def require_statistics(found: tuple[Tensor, ...], logits: Tensor, target: Tensor) -> None:
+    rows, mask = logits.double(), target != -100
+    losses = cross_entropy(rows.mT, target, reduction="none")
+    rank = (rows.argsort(descending=True, stable=True) == target[..., None]).double().argmax(-1)
+    expected = losses, mask, torch.special.entr(rows.softmax(-1)).sum(-1), rank, rows.logsumexp(-1)
+    for each, right in zip(found, expected, strict=True):
+        assert_close(each.cpu().double(), right.double() * mask, rtol=0, atol=1e-5)
 
 
 def kernels() -> None:
@@ -61,10 +83,11 @@ def kernels() -> None:
         expected = cross_entropy(logits[:, 1:].double().mT, target[:, 1:], reduction="none")
         for _ in range(2):
             with no_host_sync(), KernelsOnly():
-                losses, mask = token_losses(*inputs)
+                (losses, mask), statistics = token_losses(*inputs), token_statistics(*inputs)
+            require_statistics(statistics, logits[:, 1:], target[:, 1:])
             assert_close(losses.cpu(), expected, rtol=0, atol=1e-5)
             assert_close(mask.cpu(), target[:, 1:] != -100)
-        print(f"token_losses of {list(inputs[0].shape)}, {dtype}")
+        print(f"token_statistics and token_losses of {list(inputs[0].shape)}, {dtype}")
 
 
 def nccl() -> None:
@@ -85,25 +108,38 @@ def nccl() -> None:
             mean.update(loss * step)
             reporter.step()
     assert_close([report.values["loss"] for report in reports], [1.5, 7.5])
+
+    logits, target = torch.randn(2, 2, 1003).bfloat16(), torch.tensor([[0, -100], [500, 1002]])
+    sharded, labels = DTensor.from_local(logits.cuda(), init_device_mesh("cuda", (1,)), [Shard(2)]), target.cuda()
+    with no_host_sync():
+        statistics = token_statistics(sharded, labels)
+    require_statistics(statistics, logits, target)
     dist.destroy_process_group()
 
 
 def graph() -> None:
     metric, losses = MeanLoss().cuda(), torch.ones(20_000, device="cuda")
     logits, target = torch.zeros(2, 8, device="cuda"), torch.zeros(2, dtype=torch.long, device="cuda")
+    tokens = MetricCollection({"accuracy": TokenAccuracy(), "entropy": TokenEntropy()}).cuda()
 
     def step() -> Tensor:
         metric.update(losses)
+        tokens.update(logits, target)
         return token_losses(logits, target)[0]
 
     step()
     with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
         scored = step()
     metric.reset()
+    tokens.reset()
+    entropies = []
     for value in (2, 6):
         losses.fill_(value)
-        logits[:, 0].fill_(-value)
+        logits[:, 0].fill_(4 - value)
         captured.replay()
+        entropies.append(torch.special.entr(logits[0].double().softmax(-1)).sum())
+    require(tokens.compute()["accuracy"], 0.5)
+    require(tokens.compute()["entropy"], sum(entropies) / 2)
     require(metric.compute(), 4)
     require(scored.mean(), cross_entropy(logits, target))
 
