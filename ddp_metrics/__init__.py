@@ -23,6 +23,9 @@ from ddp_metrics.metrics.logits_perplexity import LogitsPerplexity
 from ddp_metrics.metrics.mean_loss import MeanLoss
 from ddp_metrics.metrics.moving_average import MovingAverage
 from ddp_metrics.metrics.perplexity import Perplexity
+from ddp_metrics.metrics.token_accuracy import TokenAccuracy
+from ddp_metrics.metrics.token_entropy import TokenEntropy
+from ddp_metrics.metrics.token_loss import TokenLoss
 from ddp_metrics.metrics.total import Total
 from ddp_metrics.metrics.windowed_mean import WindowedMean
 from ddp_metrics.reporting.report import Report
@@ -30,6 +33,7 @@ from ddp_metrics.reporting.reporter import Reporter
 from ddp_metrics.reporting.steps import optimizer_steps
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.tokens.losses import token_losses
+from ddp_metrics.tokens.statistics import TokenStatistics, token_statistics
 from ddp_metrics.training.accumulation import MicroBatch, accumulation_windows
 from ddp_metrics.training.eval_sampler import EvalSampler
 from ddp_metrics.training.global_mean import global_mean
@@ -54,6 +58,10 @@ __all__ = [
     "Report",
     "Reporter",
     "SyncError",
+    "TokenAccuracy",
+    "TokenEntropy",
+    "TokenLoss",
+    "TokenStatistics",
     "Total",
     "Totals",
     "WindowedMean",
@@ -63,6 +71,7 @@ __all__ = [
     "optimizer_steps",
     "real_sample_mask",
     "token_losses",
+    "token_statistics",
 ]
 
 _install_aliases(
