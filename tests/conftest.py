@@ -8,8 +8,12 @@ import torch
 # Triton reads this when it is first imported. With no GPU, its interpreter runs the real kernels on CPU tensors.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Accelerate imports DeepSpeed, which would say on stdout that it has found no GPU.
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["MPLBACKEND"] = "Agg"
+# TRL would report each Trainer that a test builds.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 from ddp_metrics.kernels import paths
 from tests.support.ranks import Ranks

@@ -7,7 +7,7 @@ from tests.support.programs import ROOT
 
 LAYERS = [
     {"demo", "testing", "fresh_ranks"},
-    {"lightning"},
+    {"lightning", "huggingface"},
     {"reporting"},
     {"training"},
     {"metrics"},
@@ -51,6 +51,14 @@ def test_only_the_callbacks_import_lightning_and_only_the_kernels_triton():
     for package, layer in [("lightning", "lightning"), ("pytorch_lightning", "lightning"), ("triton", "kernels")]:
         importers = {module for module in FILES if any(each.split(".")[0] == package for each in imports_of(module))}
         assert {module.split(".")[1] for module in importers} <= {layer}
+
+
+def test_only_one_file_imports_transformers_and_nothing_outside_its_folder_imports_that():
+    packages = {"transformers", "accelerate", "peft", "trl"}
+    importers = {module for module in FILES if packages & {each.split(".")[0] for each in imports_of(module)}}
+    assert importers == {"ddp_metrics.huggingface.compat"}
+    users = {module for module in FILES if any("ddp_metrics.huggingface" in each for each in imports_of(module))}
+    assert {module.removeprefix("ddp_metrics.").split(".")[0] for module in users} == {"huggingface"}
 
 
 def test_only_sync_issues_collectives():

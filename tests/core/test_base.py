@@ -191,11 +191,12 @@ def test_bad_options(options, error):
         MeanLoss(**options)
 
 
-def test_import_and_use_on_the_cpu_load_neither_triton_nor_lightning():
+def test_import_and_use_on_the_cpu_load_no_optional_package():
     # torchmetrics 1.7 itself imports Triton, by way of transformers if that is installed.
     code = "import sys, torchmetrics; before = {*sys.modules}; import ddp_metrics; "
     code += "m = ddp_metrics.MeanLoss(); m(1); m.compute(); print(*sys.modules.keys() - before)"
-    assert not {"triton", "lightning", "pytorch_lightning"} & set(python("-c", code).stdout.split())
+    optional = {"triton", "lightning", "pytorch_lightning", "transformers", "accelerate"}
+    assert not optional & set(python("-c", code).stdout.split())
 
 
 @pytest.mark.parametrize("reset", [False, True])

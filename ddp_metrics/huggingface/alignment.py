@@ -1,0 +1,118 @@
+"""Which logits predict which label."""
+
+from enum import Enum, auto
+from math import ceil, inf, isfinite
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from ddp_metrics.huggingface.compat import IGNORED, ForwardPass, ModelFacts
+from ddp_metrics.huggingface.notices import Notices
+from ddp_metrics.inputs import replicated_value
+from ddp_metrics.kernels.devices import transfer, widen
+from ddp_metrics.tokens.losses import token_losses
+
+_MOST_CHECKS: Final = 8
+
+
+class Alignment(Enum):
+    """Logits that are longer than the labels have their extra places first."""
+
+    SAME_PLACE = auto()
+    NEXT = auto()
+    """The logits at t predict the label at t + 1. The last extra place predicts the first label."""
+    NEXT_WITHOUT_FIRST = auto()
+    """The same, for a model that does not predict the first label from an image before it."""
+
+    def pair(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of both that belong together, place by place. They reach to the last label."""
+        end = logits.shape[1] - (self is not Alignment.SAME_PLACE)
+        length = min(end, labels.shape[1] - (self is Alignment.NEXT_WITHOUT_FIRST))
+        return logits[:, end - length : end], labels[:, labels.shape[1] - length :]
+
+
+class AlignmentFinder:
+    """Starts from what the model's class suggests, and checks that against the model's own loss.
+
+    One check settles it, as a rule. Another follows only if the batch could not tell the alignments apart, or if it
+    spoke against the class, since a loss with further terms may match the wrong one by chance.
+    """
+
+    def __init__(self, facts: ModelFacts, shift: bool | None, notices: Notices) -> None:
+        says_next = facts.is_causal if shift is None else shift
+        self._inferred = None if says_next is None else Alignment.NEXT if says_next else Alignment.SAME_PLACE
+        self._has_virtual_tokens, self._notices = facts.has_virtual_tokens, notices
+        self._checks_left = _MOST_CHECKS if shift is None else 0
+        self.current = self._inferred
+
+    def check(self, forward: ForwardPass, logits: Tensor, labels: Tensor, inputs: Tensor | None) -> None:
+        """The only host sync between logs."""
+        if not self._checks_left:
+            return
+        if forward.loss is None:
+            if inputs is not None and inputs.shape == labels.shape and self._inferred is not Alignment.SAME_PLACE:
+                self._check_against_inputs(transfer(inputs, labels.device), labels)
+        elif not (forward.has_auxiliary_loss and self._inferred):
+            self._check_against_loss(forward.loss, forward.loss_divisor, logits, labels)
+
+    def _check_against_inputs(self, inputs: Tensor, labels: Tensor) -> None:
+        """A loss of the user's may go with labels that the dataset has shifted already."""
+        self._checks_left -= 1
+        counts = labels != IGNORED
+        # A row's last label has no next input.
+        has_next = counts[:, :-1] & counts[:, 1:]
+        same, following = (labels == inputs)[:, :-1], labels[:, :-1] == inputs[:, 1:]
+        are_inputs, are_next = torch.stack([(each | ~has_next).all() for each in (same, following)]).tolist()
+        if are_next and not are_inputs:
+            self.current = Alignment.SAME_PLACE
+        if not (are_next and are_inputs):
+            self._checks_left = 0
+
+    def _check_against_loss(self, loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor) -> None:
+        self._checks_left -= 1
+        candidates = [Alignment.NEXT, Alignment.SAME_PLACE]
+        if logits.shape[1] > labels.shape[1] and not self._has_virtual_tokens:
+            candidates.append(Alignment.NEXT_WITHOUT_FIRST)
+        errors = _errors(candidates, loss, divisor, logits, labels)
+        if not errors:
+            return
+        tolerance = max(1e-5, 4 * torch.finfo(loss.dtype).eps)
+        matches = sorted((each for each in errors if errors[each] <= tolerance), key=errors.__getitem__)
+        if not matches:
+            self.current, self._checks_left = self._inferred, 0
+            self._warn_unconfirmed()
+            return
+        if len(matches) == 1 and self.current in (None, *matches):
+            self._checks_left = 0
+        if self.current not in matches:
+            self.current = matches[0]
+
+    def _warn_unconfirmed(self) -> None:
+        if self._inferred is not None:
+            self._notices.warn(
+                "unconfirmed",
+                "The model's loss is not the plain cross-entropy of its logits and labels, shifted or not. track() "
+                f"logs that cross-entropy for every label of 0 or more, with `shift={self._inferred is Alignment.NEXT}`"
+                " as the model's class suggests. Pass `shift` to confirm or change that.",
+            )
+
+
+def _errors(
+    candidates: list[Alignment], loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor
+) -> dict[Alignment, float]:
+    """How far each is from the loss, whether that is a mean or a share of the window's. Empty if it tells nothing."""
+    # `DataParallel` gives a loss for each GPU's rows, of which the first will do.
+    rows = ceil(len(labels) / loss.numel())
+    numbers: list[Tensor | float] = [replicated_value(loss, "loss").reshape(-1)[0], 0.0 if divisor is None else divisor]
+    for candidate in candidates:
+        losses, mask = token_losses(*candidate.pair(logits[:rows], labels[:rows]), IGNORED)
+        numbers += [losses.sum(), mask.sum()]
+    own, window, *totals = torch.stack([widen(each, logits.device) for each in numbers]).tolist()
+    if not isfinite(own) or own == 0:
+        return {}
+    # Relative, but in nats a token where the loss is small: float32 does not get such a loss to five digits.
+    return {
+        candidate: min(abs(total - own * each) for each in (count, window)) / max(total, count) if count else inf
+        for candidate, total, count in zip(candidates, totals[::2], totals[1::2], strict=True)
+    }

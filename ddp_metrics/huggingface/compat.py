@@ -1,0 +1,315 @@
+"""All that this package assumes about transformers, and about Accelerate, PEFT and TRL around it.
+
+A callback sees neither the model's outputs nor a log before it is recorded. So `connect` shadows some of the Trainer's
+methods on the instance, which serves any subclass, and passes them on to a listener under plain names. What it needs is
+listed in `_METHODS` and `_FIELDS`, so that a transformers without it is refused rather than misunderstood.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sized
+from functools import partial, update_wrapper
+from itertools import takewhile
+from operator import attrgetter
+from typing import Any, Final, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Embedding, Module
+from torch.utils.data import SequentialSampler
+
+try:
+    import transformers
+    from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+    from accelerate.utils import find_batch_size
+    from transformers import PreTrainedModel, TrainerCallback
+    from transformers import Trainer as Trainer
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "ddp_metrics.huggingface needs transformers and Accelerate: `pip install 'ddp_metrics[huggingface]'`.",
+        name=error.name,
+    ) from error
+
+T = TypeVar("T")
+
+IGNORED: Final = -100
+KEYS_OF_EVERY_LOG: Final = ("epoch", "step")
+"""`Trainer.log` sets these after it has been called."""
+
+# For each of the Trainer's methods, the first of its arguments.
+_METHODS: Final = {
+    "training_step": ("model", "inputs"),
+    "prediction_step": ("model", "inputs"),
+    "evaluation_loop": ("dataloader", "description", "prediction_loss_only", "ignore_keys", "metric_key_prefix"),
+    "log": ("logs",),
+    "get_tp_size": (),
+    "get_cp_size": (),
+    # No public method is called by all ranks before a log or a checkpoint.
+    "_maybe_log_save_evaluate": (),
+    "_save_checkpoint": (),
+}
+_FIELDS: Final = (
+    *("state.stateful_callbacks", "state.global_step", "control.should_log"),
+    *("args.metric_for_best_model", "args.greater_is_better", "args.dataloader_drop_last"),
+)
+_CHECKPOINT_KEY: Final = "ddp_metrics"
+
+
+def require_internals(trainer: Trainer) -> None:
+    moved = [f"Trainer.{name}" for name, arguments in _METHODS.items() if not _takes(name, arguments)]
+    for path in _FIELDS:
+        try:
+            attrgetter(path)(trainer)
+        except AttributeError:
+            moved.append(f"Trainer.{path}")
+    moved += [
+        f"DataLoaderDispatcher.{name}"
+        for name in ("end_of_dataloader", "remainder")
+        if not hasattr(DataLoaderDispatcher, name)
+    ]
+    if moved:
+        raise RuntimeError(
+            f"track() relies on {', '.join(f'`{each}`' for each in moved)}, which transformers "
+            f"{transformers.__version__} does not have in that form. Upgrade ddp_metrics, or use a transformers that "
+            "its manual lists."
+        )
+
+
+def _takes(method: str, arguments: tuple[str, ...]) -> bool:
+    if not callable(function := getattr(Trainer, method, None)):
+        return False
+    parameters = list(inspect.signature(function).parameters.values())
+    # Other libraries patch the class with functions that pass everything on.
+    passes_on = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    return passes_on or tuple(each.name for each in parameters[1 : 1 + len(arguments)]) == arguments
+
+
+# The Trainer.
+
+
+class Listener(Protocol):
+    """Where a method takes `call`, that does the Trainer's own work."""
+
+    def training_starts(self, saved: object) -> None:
+        """`saved` is the entry of the checkpoint that training resumes from, or None."""
+
+    def training_step(self, call: Callable[[], T], model: Module, batch: object) -> T: ...
+
+    def evaluation_step(self, call: Callable[[], T], model: Module, batch: object) -> T: ...
+
+    def evaluation(self, call: Callable[[], Any], loader: Any, prefix: str) -> Any: ...
+
+    def interval_ends(self) -> dict[str, float]:
+        """The values for a training log. All ranks get here."""
+
+    def log(self, call: Callable[[], T], logs: dict[str, Any], values: dict[str, float]) -> T:
+        """`values` are those of `interval_ends` for a training log, and empty for any other."""
+
+    def checkpoint_entry(self) -> object:
+        """All ranks get here."""
+
+
+def connect(trainer: Trainer, listener: Listener) -> None:
+    connection = _Connection(trainer, listener)
+    shadows: dict[str, Callable[..., Any]] = {
+        "training_step": partial(_step, listener.training_step),
+        "prediction_step": partial(_step, listener.evaluation_step),
+        "evaluation_loop": connection.evaluation_loop,
+        "log": connection.log,
+        "_maybe_log_save_evaluate": connection.log_save_evaluate,
+        "_save_checkpoint": connection.save_checkpoint,
+    }
+    for name, shadow in shadows.items():
+        original = getattr(trainer, name)
+        setattr(trainer, name, update_wrapper(partial(shadow, original), original))
+    trainer.add_callback(connection)
+
+
+def _step(
+    around: Callable[..., T], original: Callable[..., T], /, model: Module, inputs: object, *args: Any, **kwargs: Any
+) -> T:
+    return around(partial(original, model, inputs, *args, **kwargs), model, inputs)
+
+
+class _Connection(TrainerCallback):
+    def __init__(self, trainer: Trainer, listener: Listener) -> None:
+        self._trainer, self._listener = trainer, listener
+        self._logged_step = 0
+        self._values_to_log: dict[str, float] = {}
+        self._all_ranks_are_here = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._logged_step = state.global_step
+        self._listener.training_starts(state.stateful_callbacks.pop(_CHECKPOINT_KEY, None))
+
+    def evaluation_loop(self, original: Callable[..., Any], /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(_METHODS["evaluation_loop"][1:], args, strict=False)), **kwargs}
+        call = partial(original, dataloader, *args, **kwargs)
+        return self._listener.evaluation(call, dataloader, given.get("metric_key_prefix", "eval"))
+
+    def log_save_evaluate(self, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        # The reduction is here and not in `log`, which a subclass may call on one rank alone.
+        step = self._trainer.state.global_step
+        if self._trainer.control.should_log and step > self._logged_step:
+            self._logged_step, self._values_to_log = step, self._listener.interval_ends()
+        self._all_ranks_are_here = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._all_ranks_are_here, self._values_to_log = False, {}
+
+    def log(self, original: Callable[..., T], /, logs: dict[str, Any], *args: Any, **kwargs: Any) -> T:
+        values: dict[str, float] = {}
+        if "loss" in logs:
+            values, self._values_to_log = self._values_to_log, {}
+        return self._listener.log(partial(original, logs, *args, **kwargs), logs, values)
+
+    def save_checkpoint(self, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        # A checkpoint on SIGTERM comes from elsewhere: on some ranks only, or in the middle of a step.
+        if not self._all_ranks_are_here:
+            return original(*args, **kwargs)
+        # As an `ExportableState`, this callback would be built anew on resuming, with no trainer.
+        saved: Any = self._trainer.state.stateful_callbacks
+        saved[_CHECKPOINT_KEY] = self._listener.checkpoint_entry()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            del saved[_CHECKPOINT_KEY]
+
+
+def step_gave_a_loss(result: object) -> bool:
+    """From what `training_step` or `prediction_step` returned."""
+    return (result[0] if isinstance(result, tuple) else result) is not None
+
+
+def best_model_goes_by(trainer: Trainer, name: str) -> bool:
+    """Whether `metric_for_best_model` is that value, of any of the evaluation sets."""
+    sets = trainer.eval_dataset
+    keys = [f"{each}_{name}" for each in sets] if isinstance(sets, dict) else [name]
+    return (trainer.args.metric_for_best_model or "").removeprefix("eval_") in keys
+
+
+def ranks_with_one_batch(trainer: Trainer) -> int:
+    """How many neighbouring ranks the loader gives the same batch, for tensor and context parallelism."""
+    return trainer.get_tp_size() * trainer.get_cp_size()
+
+
+def repeats_a_neighbour(trainer: Trainer, *, has_shift_labels: bool) -> bool:
+    """Whether a lower rank has the same tokens. Context parallelism adds `shift_labels` where it splits a batch."""
+    copies = trainer.get_tp_size() if has_shift_labels else ranks_with_one_batch(trainer)
+    return bool(trainer.args.process_index % copies)
+
+
+# Accelerate's loaders.
+
+
+def is_dispatched(loader: object) -> bool:
+    """Whether rank 0 reads the batches and deals out their rows, as it does for a stream."""
+    return isinstance(loader, DataLoaderDispatcher)
+
+
+def real_dispatched_rows(loader: Any, batch: object, rank: int) -> Tensor:
+    """One bool for each row of the batch that the loader has just given. It pads the last round with repeats."""
+    rows = find_batch_size(batch)
+    places = torch.arange(rank * rows, (rank + 1) * rows, device="cpu")
+    return places < loader.remainder if loader.end_of_dataloader else torch.ones_like(places, dtype=torch.bool)
+
+
+def may_drop_samples(trainer: Trainer, loader: Any) -> bool:
+    if not trainer.args.dataloader_drop_last:
+        return False
+    is_known = isinstance(loader, DataLoaderShard) and isinstance(loader.dataset, Sized) and loader.batch_sampler
+    return not is_known or loader.total_dataset_length % loader.total_batch_size > 0
+
+
+def reads_in_order(loader: object) -> bool:
+    return isinstance(loader, DataLoaderShard) and isinstance(loader.get_sampler(), SequentialSampler)
+
+
+# Models and their outputs.
+
+
+class ModelFacts(NamedTuple):
+    is_causal: bool | None
+    """False for a masked or encoder-decoder language model, and None for one that is not known to be either."""
+    vocabulary_sizes: frozenset[int]
+    has_virtual_tokens: bool
+    """Whether PEFT puts tokens of its own before the input, so that the first label has logits that predict it."""
+    adds_router_loss: bool
+
+
+def facts_of(model: Module) -> ModelFacts:
+    """It looks through wrappers: DDP's, PEFT's, the compiler's and the user's."""
+    modules = list(model.modules())
+    pretrained = [each for each in modules if isinstance(each, PreTrainedModel)]
+    configs = [each.config.get_text_config() for each in pretrained]
+    sizes = [getattr(each, "vocab_size", 0) for each in configs]
+    # By the class, since a wrapper answers for the module that it holds.
+    adapters: list[Any] = [each.active_peft_config for each in modules if hasattr(type(each), "active_peft_config")]
+    return ModelFacts(
+        next((kind for each in pretrained if (kind := _is_causal(each)) is not None), None),
+        frozenset(sizes or [each.num_embeddings for each in modules if isinstance(each, Embedding)]),
+        # These two kinds go into the cache, and have no logits.
+        any(each.is_prompt_learning and each.peft_type not in ("PREFIX_TUNING", "CARTRIDGE") for each in adapters),
+        any(getattr(each, "output_router_logits", False) for each in configs),
+    )
+
+
+def _is_causal(model: PreTrainedModel) -> bool | None:
+    # The Trainer's own flag for this is False for GPT-2, and for others whose class has an unusual name.
+    names = [each.__name__ for each in type(model).__mro__]
+    if any(name.endswith("ForMaskedLM") for name in names):
+        return False
+    if model.can_generate() or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
+        return not getattr(model.config, "is_encoder_decoder", False)
+    return None
+
+
+class Labels(NamedTuple):
+    ids: Tensor
+    are_shifted: bool
+    """Whether they are `shift_labels`, which belong to the logits at the same place."""
+    inputs: Tensor | None
+    """The `input_ids` beside them."""
+
+
+def labels_in(inputs: object) -> Labels | None:
+    """Those of a batch, or of the keywords of a forward pass."""
+    for key in ("shift_labels", "labels"):
+        if isinstance(inputs, Mapping) and isinstance(ids := inputs.get(key), Tensor):
+            tokens = inputs.get("input_ids")
+            return Labels(ids, key == "shift_labels", tokens if isinstance(tokens, Tensor) else None)
+    return None
+
+
+class ForwardPass(NamedTuple):
+    """What a call of the model gave. Anything that it did not give is None."""
+
+    loss: Tensor | None
+    loss_divisor: Tensor | float | None
+    """The tokens of the whole accumulation window, if the model was told to divide by them. Some do not."""
+    has_auxiliary_loss: bool
+    logits: Tensor | None
+    log_probs: Tensor | None
+    label_mask: Tensor | None
+    entropy: Tensor | None
+    is_top1: Tensor | None
+    """These four come from TRL's fused head, in place of logits. They are shifted already."""
+
+
+def forward_pass(keywords: Mapping[str, Any], output: object) -> ForwardPass:
+    if not isinstance(output, Mapping):
+        # With `return_dict=False` the losses come first, and then the logits.
+        parts = output if isinstance(output, (tuple, list)) else [output]
+        losses = list(takewhile(lambda each: isinstance(each, Tensor) and each.ndim < 2, parts))
+        names = [*("loss", "aux_loss", "z_loss")[: len(losses)], "logits"]
+        output = dict(zip(names, parts, strict=False))
+    # A model that skips its logits may leave an empty tensor or some other object in their place.
+    tensors = {key: each.detach() for key, each in output.items() if isinstance(each, Tensor) and each.numel()}
+    divisor = keywords.get("num_items_in_batch")
+    return ForwardPass(
+        tensors.get("loss"),
+        # `DataParallel` gets a copy for each GPU.
+        divisor.reshape(-1)[0] if isinstance(divisor, Tensor) else divisor,
+        bool(keywords.get("output_router_logits")) or any(str(key).endswith("_loss") for key in tensors),
+        *map(tensors.get, ("logits", "log_probs", "label_mask", "entropy", "is_top1")),
+    )

@@ -1,0 +1,157 @@
+"""Follows a Trainer through its steps, evaluations, logs and checkpoints."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+
+from ddp_metrics.huggingface import compat
+from ddp_metrics.huggingface.means import PERPLEXITY, Means
+from ddp_metrics.huggingface.notices import Notices
+from ddp_metrics.huggingface.repeats import RepeatFinder, Repeats
+from ddp_metrics.huggingface.scoring import Scorer
+from ddp_metrics.huggingface.step import WatchedStep
+from ddp_metrics.inputs import Value
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Evaluation:
+    means: Means
+    finder: RepeatFinder
+    repeats: Repeats | None = None
+    """Those of the latest batch."""
+
+
+class TrackedRun:
+    """The listener of `compat.connect`."""
+
+    def __init__(self, trainer: compat.Trainer, shift: bool | None) -> None:
+        self._trainer, self._notices = trainer, Notices()
+        self._interval = self._new_means("training")
+        self._evaluation: _Evaluation | None = None
+        self._is_in_step = self._is_in_stray_prediction = self._has_scored = False
+        self._added: dict[str, float] = {}
+        self.use_shift(shift)
+        self._prefer_low_perplexity()
+
+    def use_shift(self, shift: bool | None) -> None:
+        self._shift, self._model = shift, self._trainer.model
+        assert self._model is not None
+        self._scorer = Scorer(self._model, shift, self._notices)
+
+    def add(self, name: str, value: Value, weight: Value | None) -> None:
+        """Add to the evaluation that is under way, or else to the training interval."""
+        if (evaluation := self._evaluation) is None:
+            if not self._is_in_stray_prediction:
+                self._interval.add(name, value, weight)
+            return
+        if evaluation.repeats is not None and self._is_in_step:
+            weight = evaluation.repeats.weight_without(name, value, weight)
+        evaluation.means.add(name, value, weight)
+
+    def training_starts(self, saved: object) -> None:
+        self._interval.start_from(saved, self._trainer.state.global_step)
+        self._prefer_low_perplexity()
+        self._follow_the_model()
+
+    def training_step(self, call: Callable[[], T], model: Module, batch: object) -> T:
+        return call() if self._is_in_step else self._scored(call, model, batch)
+
+    def evaluation_step(self, call: Callable[[], T], model: Module, batch: object) -> T:
+        if self._is_in_step or self._is_in_stray_prediction:
+            return call()
+        if self._evaluation is not None:
+            self._evaluation.repeats = self._evaluation.finder.in_next(batch)
+            return self._scored(call, model, batch)
+        # The user's own call belongs to no log.
+        self._is_in_stray_prediction = True
+        try:
+            return call()
+        finally:
+            self._is_in_stray_prediction = False
+
+    def evaluation(self, call: Callable[[], Any], loader: Any, prefix: str) -> Any:
+        evaluation = _Evaluation(self._new_means("evaluation"), RepeatFinder(self._trainer, loader, self._notices))
+        outer = self._evaluation, self._is_in_step
+        self._evaluation, self._is_in_step = evaluation, False
+        try:
+            output = call()
+        finally:
+            self._evaluation, self._is_in_step = outer
+        self._insert(output.metrics, {f"{prefix}_{name}": each for name, each in evaluation.means.take().items()})
+        return output
+
+    def interval_ends(self) -> dict[str, float]:
+        return self._interval.take()
+
+    def log(self, call: Callable[[], T], logs: dict[str, Any], values: dict[str, float]) -> T:
+        if values:
+            self._insert(logs, values, compat.KEYS_OF_EVERY_LOG)
+        ours = {key: each for key, each in self._added.items() if logs.get(key) is each}
+        result = call()
+        # A subclass's `log` may add its keys only now.
+        self._warn_of_taken([key for key, each in ours.items() if logs.get(key, each) is not each])
+        return result
+
+    def checkpoint_entry(self) -> object:
+        return self._interval.checkpoint_entry(self._trainer.state.global_step)
+
+    def _scored(self, call: Callable[[], T], model: Module, batch: object) -> T:
+        self._follow_the_model()
+        step = WatchedStep(self._scorer, batch)
+        self._is_in_step = True
+        try:
+            # Only for now, since a model with a hook of ours could not be pickled.
+            with model.register_forward_hook(step.after_forward, with_kwargs=True):
+                result = call()
+            self._count(step, wants_scores=step.has_labels or compat.step_gave_a_loss(result))
+        finally:
+            self._is_in_step = False
+        return result
+
+    @torch.no_grad()
+    def _count(self, step: WatchedStep, *, wants_scores: bool) -> None:
+        if step.scores is not None:
+            self._has_scored = True
+            if not compat.repeats_a_neighbour(self._trainer, has_shift_labels=step.has_shift_labels):
+                for name, value in step.scores.values.items():
+                    self.add(name, value, step.scores.mask)
+        elif wants_scores:
+            self._notices.warn(
+                "unscored",
+                f"track() takes no token metrics from steps like this one, only what `tracker.log` is given: "
+                f"{step.obstacle}.",
+                on_any_rank=self._has_scored,
+            )
+
+    def _follow_the_model(self) -> None:
+        # `model_init` builds a new one for each run.
+        if self._trainer.model is not self._model:
+            self.use_shift(self._shift)
+
+    def _new_means(self, of: str) -> Means:
+        return Means(of, over_ranks=self._trainer.args.world_size > 1)
+
+    def _insert(self, logs: dict[str, Any], values: dict[str, float], reserved: Container[str] = ()) -> None:
+        self._added = {key: each for key, each in values.items() if key not in logs and key not in reserved}
+        logs.update(self._added)
+        self._warn_of_taken([key for key in values if key not in self._added])
+
+    def _warn_of_taken(self, keys: list[str]) -> None:
+        for key in keys:
+            message = f"The Trainer logs a {key!r} of its own, so that is shown in place of the value from track()."
+            self._notices.warn(f"taken {key}", message)
+
+    def _prefer_low_perplexity(self) -> None:
+        arguments = self._trainer.args
+        if arguments.greater_is_better and compat.best_model_goes_by(self._trainer, PERPLEXITY):
+            arguments.greater_is_better = False
+            self._notices.warn(
+                "best model",
+                f"track() has set `greater_is_better=False`. With `metric_for_best_model="
+                f"{arguments.metric_for_best_model!r}`, the Trainer would have kept the worst model.",
+            )
