@@ -1,3 +1,4 @@
+import ast
 import re
 import runpy
 import sys
@@ -54,37 +55,18 @@ def test_deepspeed_loop():
     assert steps_shown(on_two_ranks("deepspeed_loop.py", "--samples", 650)) == ["20/22", "22/22"]
 
 
-def trainer_history(rank, folder):
-    from transformers import TrainingArguments, set_seed
-
-    example = runpy.run_path(str(EXAMPLES / "huggingface_trainer.py"))
-    set_seed(0)
-    model, train_set, eval_set = example["tiny_model"](), example["ragged_text"](32), example["ragged_text"](11)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-    # Large weights give the samples very different losses, so that one that is counted twice shows.
-    model.lm_head.weight.data *= 30
-    expected = [model(**torch.utils.data.default_collate(each)).loss.exp().item() for each in (train_set, eval_set)]
-    options = {"learning_rate": 0, "max_steps": 1, "gradient_accumulation_steps": 2, "logging_steps": 1}
-    arguments = TrainingArguments(folder, eval_strategy="steps", save_strategy="no", use_cpu=True, **options)
-    fitter = example["PerplexityTrainer"](model, arguments, train_dataset=train_set, eval_dataset=eval_set)
-    fitter.train()
-    history = fitter.state.log_history
-    return [history[0]["perplexity"], history[1]["eval_perplexity"]], expected, arguments.world_size
-
-
 @pytest.mark.frameworks
-def test_huggingface_trainer(ranks, tmp_path):
-    assert (
-        on_two_ranks("huggingface_trainer.py", "--samples", 64, "--output", tmp_path).stdout.count("eval_perplex") == 1
-    )
-    try:
-        for found, expected, size in ranks(2, trainer_history, tmp_path):
-            assert (found, size) == (pytest.approx(expected, rel=1e-5), 2)
-    finally:
-        # Accelerate keeps its state for the life of a process.
-        ranks.close()
+def test_huggingface_trainer(tmp_path):
+    output = on_two_ranks("huggingface_trainer.py", "--samples", 64, "--output", tmp_path).stdout
+    logs = [ast.literal_eval(each) for each in re.findall(r"\{'.*\}", output)]
+    example = runpy.run_path(str(EXAMPLES / "huggingface_trainer.py"))
+    torch.manual_seed(0)
+    _, *sets = example["tiny_model"](), example["ragged_text"](64), example["ragged_text"](101)
+    trained, evaluated = (sum((each["labels"][1:] != -100).sum().item() for each in samples) for samples in sets)
+    assert sum(int(each.get("target_tokens", 0)) for each in logs) == trained
+    assert [int(each["eval_target_tokens"]) for each in logs if "eval_loss" in each] == [evaluated]
+    # Before its first update, the model gives all tokens nearly the same chance.
+    assert float(logs[0]["perplexity"]) == pytest.approx(example["VOCABULARY"], rel=0.03)
 
 
 TEXT = "Ça va? One €, or two.\nYes: 2 × 1 = 2.\n"  # noqa: RUF001
