@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from benchmarks import core, launch, lightning, logits, rank_check, sharded, sync, training, update
+from benchmarks import core, huggingface, launch, lightning, logits, rank_check, sharded, sync, training, update
 from benchmarks.measure import Setting
 from benchmarks.results import Table, render
 from ddp_metrics.sync.loopback import host_store, init_group
@@ -30,6 +30,7 @@ ALONE: dict[str, Benchmark] = {
     "logits": logits.run,
     "launch": launch.run,
     "lightning": lightning.run,
+    "huggingface": huggingface.run,
 }
 ON_RANKS: dict[str, Benchmark] = {"sync": sync.run, "sharded": sharded.run, "training": training.run}
 PARTS = [*ALONE, *ON_RANKS, "rank-check"]
