@@ -75,9 +75,21 @@ class Round:
 
         steps, epochs, flag_rows = table.ranks.split([len(on_step), len(on_epoch), len(flags)], 1)
         self._steps, self._epochs = _merged(steps, only_latest=True), _merged(epochs, only_latest=False)
+        self._drop_earlier_steps(steps[:, :, 0].T.tolist())
         by_flag = flag_rows[:, :, 0].T.tolist()
         self.has_new_keys, self.has_batches = any(by_flag[0]), any(by_flag[1])
         self._has_transform = dict(zip(transforms, by_flag[2:], strict=True))
+
+    def _drop_earlier_steps(self, steps_by_key: list[list[float]]) -> None:
+        """A rank that sat a metric's latest step out has sent an earlier one. Only the reduction could show that."""
+        again: dict[Logged, Snapshot] = {}
+        for each, steps in zip(self._on_step, steps_by_key, strict=True):
+            is_mixed = each in self._step_states and len(set(steps) - {NEVER}) > 1
+            if is_mixed and isinstance(each, LoggedMetric) and not each.member.shows_totals_on_step:
+                again[each] = (each.step == max(steps) and _step_states(each)) or each.member.empty_step()
+        if again:
+            _reduce(Snapshot([]), list(again.items()))
+            self._step_states.update(again)
 
     def values(self) -> tuple[dict[Logged, tuple[int, Any]], dict[Logged, Any]]:
         """The step values with their steps, and the epoch values that have changed. Every rank must call it."""

@@ -188,6 +188,19 @@ def test_our_metrics_on_step(ranks):
     assert ranks(2, fit_our_metrics)[0] == {key: list(enumerate(values)) for key, values in expected.items()}
 
 
+def fit_with_gaps(rank):
+    def train(module, batch):
+        if batch:
+            module.loss.update(batch)
+            module.log_dict({"metric": module.loss, "number": float(batch)})
+
+    return fitted(train, [[1, 5, 0, 0, 2], [3, 0, 9, 0, 4]][rank], members={"loss": MeanLoss()})
+
+
+def test_a_rank_that_sits_a_step_out_adds_nothing_to_it(ranks):
+    assert ranks(2, fit_with_gaps)[0] == {name: [(0, 2), (1, 5), (2, 9), (4, 3)] for name in ("metric", "number")}
+
+
 def fit_one_metric(rank, kind, options, members):
     def train(module, batch):
         module.metric(batch + 2.0 * rank)
