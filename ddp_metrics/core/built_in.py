@@ -43,22 +43,25 @@ def checked_first(prepare: Callable[Concatenate[M, P], Commit]) -> Callable[Conc
 
 
 def formula(
-    of_mean: Callable[[Tensor], Tensor] | None = None,
-) -> Callable[[Callable[[M], Tensor]], Callable[[M], Any]]:
+    of_mean: Callable[[Tensor], Tensor] | None = None, *, untransformed: Sequence[str] = ()
+) -> Callable[[Callable[[M], Tensor | dict[str, Tensor]]], Callable[[M], Any]]:
     """For a built-in `compute`. It adds the `transform` and the names, so that `super().compute()` has them too.
 
     Args:
         of_mean: The same formula as a function of sum / count alone, if it is one. Many such are computed at once.
+        untransformed: The keys of a dict result that the `transform` leaves alone.
     """
 
-    def decorate(bare: Callable[[M], Tensor]) -> Callable[[M], Any]:
+    def decorate(bare: Callable[[M], Tensor | dict[str, Tensor]]) -> Callable[[M], Any]:
         @wraps(bare)
         def compute(self: M) -> Any:
             member: BuiltInMember = vars(self)[ATTRIBUTE]
             if member.view is None:
                 # Called from another method of a subclass, it is still the value over all ranks.
                 return member.over_all_ranks("compute()", lambda: compute(self))
-            return member.named(member.transformed(bare(self)))
+            if isinstance(result := bare(self), dict):
+                return {key: each if key in untransformed else member.transformed(each) for key, each in result.items()}
+            return member.named(member.transformed(result))
 
         _OF_MEAN[compute] = of_mean
         return compute
@@ -128,6 +131,12 @@ class BuiltInMember(ExactMember):
         super().move_to_input(self.device if device == CPU and self.device.type != "meta" else device)
 
     # Updating.
+
+    def keywords_among(self, given: dict[str, Any]) -> dict[str, Any]:
+        taken = super().keywords_among(given)
+        if taken and self.checks_first and self.tally.unused_keywords:
+            return {name: each for name, each in taken.items() if name not in self.tally.unused_keywords}
+        return taken
 
     def prepare_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Commit:
         if self.bundled is not None:
@@ -216,9 +225,7 @@ class BuiltInMember(ExactMember):
 
     @property
     def obstacle_to_merging_batches(self) -> str | None:
-        if self.tally.is_mergeable_over_time:
-            return super().obstacle_to_merging_batches
-        return "its keys or its history do not add up over updates. For the mean of the latest, use WindowedMean."
+        return self.tally.obstacle_to_adding_up or super().obstacle_to_merging_batches
 
     @property
     def obstacle_to_saving(self) -> str | None:
@@ -234,8 +241,8 @@ class BuiltInMember(ExactMember):
             keys = None
         elif not isinstance(keys, list) or not all(isinstance(key, str) for key in keys) or len(set(keys)) != len(keys):
             raise ValueError(f'{subject} needs a list of distinct strings as "keys", got {describe(keys)}.')
-        shape = (self.tally.saved_length(keys),)
-        values = {name: saved.checked_state(states, name, subject, shape=shape) for name in self.tally.reductions}
+        lengths = {name: self.tally.saved_length(name, keys) for name in self.tally.reductions}
+        values = {name: saved.checked_vector(states, name, subject, length) for name, length in lengths.items()}
         return {**values, **super().checked_states(states, keys, subject)[0]}, keys
 
     def adapted(self, state: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[str]]:
@@ -244,7 +251,9 @@ class BuiltInMember(ExactMember):
             return state, []
         subject, row_of = f"The saved {type(self.metric).__name__}", {name: row for row, name in enumerate(theirs, 1)}
         rows = torch.tensor([row_of.get(name, 0) for name in mine], device=CPU)
-        fields = {name: saved.checked_state(state["states"], name, subject, shape=(len(theirs),)) for name in FIELDS}
+        fields = {
+            name: saved.checked_vector(state["states"], name, subject, len(theirs)) for name in self.tally.reductions
+        }
         by_name = {name: torch.nn.functional.pad(each.cpu(), (1, 0))[rows] for name, each in fields.items()}
         new, gone = [name for name in mine if name not in row_of], sorted(row_of.keys() - set(mine))
         remarks = [f"the groups {new!r:.500} start empty"] * bool(new)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import inf
+from numbers import Real
 from typing import Any, Literal, TypedDict
 
 from torch import Tensor
@@ -36,3 +37,9 @@ def check_sync_options(check_ranks: object, sync_timeout: object, name: object) 
             raise ValueError(f"`sync_timeout` must be a positive, finite number of seconds, got {sync_timeout}.")
     if name is not None and not isinstance(name, str):
         raise TypeError(f"`name` must be a string or None, got {describe(name)}.")
+
+
+def real_number(given: object, name: str) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real):
+        raise TypeError(f"`{name}` must be a number, got {describe(given)}.")
+    return float(given)

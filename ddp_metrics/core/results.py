@@ -61,6 +61,9 @@ class Snapshot:
     def exact_values(self) -> dict[str, Any]:
         return {name: value for part in self.parts for name, value in part.exact_values().items()}
 
+    def saved_values(self) -> dict[str, Any]:
+        return {name: value for part in self.parts for name, value in part.saved_values().items()}
+
     @property
     def keys(self) -> Keys:
         return self.parts[0].keys if self.parts else None

@@ -53,7 +53,7 @@ def save(member_set: MemberSet) -> dict[str, dict[str, Any]]:
 
 def _encoded(member: Member, snapshot: Snapshot) -> dict[str, Any]:
     # Copies, because saving a view would save all of the payload that it looks into.
-    states = map_tensors(snapshot.values(), lambda each: each.detach().to(CPU, copy=True).contiguous())
+    states = map_tensors(snapshot.saved_values(), lambda each: each.detach().to(CPU, copy=True).contiguous())
     states = apply_to_collection(states, np.generic, np.generic.item)
     saved = {
         **header(type(member.metric).__name__),
@@ -150,6 +150,13 @@ def checked_state(states: Mapping[str, Any], name: str, subject: str, *, shape: 
             f"{subject} needs a tensor of shape {list(shape)} as its state {name!r}, got {describe(state)}."
         )
     return state
+
+
+def checked_vector(states: Mapping[str, Any], name: str, subject: str, length: int | None) -> Tensor:
+    """With a `length` of None, any will do."""
+    if length is None:
+        length = max(state.numel(), 1) if isinstance(state := states.get(name), Tensor) else 1
+    return checked_state(states, name, subject, shape=(length,))
 
 
 def checked_like(states: Mapping[str, Any], name: str, subject: str, default: Any) -> Any:

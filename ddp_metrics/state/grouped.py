@@ -37,7 +37,7 @@ def checked_groups(groups: object) -> int | tuple[str, ...]:
 
 
 class GroupedTally(Tally):
-    """Three cells for each group, and three more that take in the ids out of range, which a GPU cannot refuse."""
+    """A row of fields for each group, and one more that takes in the ids out of range, which a GPU cannot refuse."""
 
     is_vector = True
 
@@ -52,28 +52,43 @@ class GroupedTally(Tally):
         return {"groups": self._size if self.labels is None else list(self.labels)}
 
     def blank(self, device: torch.device) -> Tensor:
-        return torch.zeros(3 * (self._size + 1), dtype=widest_dtype(device), device=device)
+        return torch.zeros(len(self.reductions) * (self._size + 1), dtype=widest_dtype(device), device=device)
 
     def reset(self) -> None:
         self.settle()
         self.data.zero_()
 
     def totals(self) -> Tensor:
-        return self.data.view(-1, 3)[:-1]
+        return self._table(self.data)[:-1]
 
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
         self.reset()
         super().restore(values, keys)
 
     def snapshot(self) -> list[Part]:
-        return [_without_strays(self.data.view(-1, 3))]
+        return [self.part_of(_without_strays(self._table(self.data)))]
 
     def step_snapshot(self) -> list[Part]:
-        rows = self.blank(self.device).view(-1, 3)
+        table = self._table(self.blank(self.device))
         if self._step is not None:
-            ids, terms = self._step
-            rows.index_put_((transfer(ids, rows.device),), transfer(terms, rows.device).to(rows.dtype), accumulate=True)
-        return [_without_strays(rows)]
+            ids, rows = self._step
+            self.add_rows(table, transfer(ids, table.device), transfer(rows, table.device).to(table.dtype))
+        return [self.part_of(_without_strays(table))]
+
+    def rows_of_input(self, value: Operand, weight: Operand, shape: torch.Size) -> Tensor:
+        """A row for each id of a tensor of `shape`. To scatter single elements, with repeats, is slow on a GPU."""
+        terms = reference.terms(value, weight, self.skips_nonfinite, self.device)
+        return terms.sum_to_size(3, *(shape or [1] * (terms.ndim - 1))).reshape(3, shape.numel()).T
+
+    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        # Unlike `index_add_`, this adds in a fixed order on a GPU.
+        table.index_put_((ids,), rows, accumulate=True)
+
+    def part_of(self, rows: Tensor) -> Part:
+        return RowsPart(rows)
+
+    def _table(self, data: Tensor) -> Tensor:
+        return data.view(-1, len(self.reductions))
 
     def prepare(self, value: Any, weight: Any, group: Any) -> Commit:
         values, weights = weighted(value, weight)
@@ -88,6 +103,10 @@ class GroupedTally(Tally):
         return partial(self._add, values, weights, ids)
 
     def _checked_ids(self, group: Any, shape: torch.Size) -> int | Tensor:
+        if group is None:
+            raise TypeError(
+                "This metric has groups, so an update needs `group=`: an id, a name, or one for each sample."
+            )
         if isinstance(group, str):
             return self._id_of_name(group)
         if isinstance(group, (int, Integral)):
@@ -120,19 +139,16 @@ class GroupedTally(Tally):
 
     def _add(self, value: Operand, weight: Operand, group: int | Tensor) -> None:
         device = self.move_to_input(value, weight, group)
-        terms = reference.terms(value, weight, self.skips_nonfinite, device)
         ids = torch.full((), group, device=device) if isinstance(group, int) else transfer(group, device)
-        # Add up the elements that share an id first: a scatter with many repeats is slow on a GPU.
-        terms = terms.sum_to_size(3, *(ids.shape or [1] * (terms.ndim - 1))).reshape(3, ids.numel()).T
+        rows = self.rows_of_input(value, weight, ids.shape)
         ids = ids.masked_fill(self._strays(ids), self._size).flatten()
-        # Unlike `index_add_`, this adds in a fixed order on a GPU.
-        self.data.view(-1, 3).index_put_((ids,), terms, accumulate=True)
-        self._step = ids, terms
+        self.add_rows(self._table(self.data), ids, rows)
+        self._step = ids, rows
         self.log.note_update()
 
 
-def _without_strays(rows: Tensor) -> RowsPart:
+def _without_strays(rows: Tensor) -> Tensor:
     """A copy of the groups' rows, with NaN for every sum and count if an id out of range had any weight."""
     copy = rows[:-1].clone()
-    copy[:, :2].masked_fill_((rows[-1, 1:] != 0).any(), torch.nan)
-    return RowsPart(copy)
+    copy[:, :2].masked_fill_((rows[-1, 1:3] != 0).any(), torch.nan)
+    return copy

@@ -18,7 +18,7 @@ from ddp_metrics.kernels.dispatch import accumulate
 from ddp_metrics.kernels.reference import Mode
 from ddp_metrics.kernels.rows import KEEP, ROW, SETTINGS, STEP, TOTAL
 from ddp_metrics.state.parts import Keys, Part
-from ddp_metrics.state.tally import FIELDS, Commit, RowsPart, Tally
+from ddp_metrics.state.tally import FIELDS, NO_SUM_OF_UPDATES, Commit, RowsPart, Tally
 
 MAX_KEYS: Final = 10_000
 
@@ -76,8 +76,8 @@ class KeyedTally(Tally):
         return False
 
     @property
-    def is_mergeable_over_time(self) -> bool:
-        return False
+    def obstacle_to_adding_up(self) -> str | None:
+        return NO_SUM_OF_UPDATES
 
     def blank(self, device: torch.device, rows: int = 0) -> Tensor:
         data = torch.zeros(rows or max(len(self._row_of), 1), ROW, dtype=widest_dtype(device), device=device)
@@ -95,7 +95,7 @@ class KeyedTally(Tally):
     def default(self, name: str) -> Tensor:
         return torch.zeros(0, dtype=torch.float64, device=CPU)
 
-    def saved_length(self, keys: Keys) -> int:
+    def saved_length(self, name: str, keys: Keys) -> int | None:
         return len(keys or ())
 
     def read_in_update(self, name: str) -> Tensor:

@@ -65,6 +65,10 @@ class Part(ABC):
         """With whatever else `State.restore` needs to bring this rank's state back to the bit."""
         return self.values()
 
+    def saved_values(self) -> dict[str, Any]:
+        """What a run on any number of ranks may resume from."""
+        return self.values()
+
     def keep_items(self) -> None:  # noqa: B027 - most parts have none
         """Let a list stay the list that one process would have, as it must to be saved."""
 

@@ -17,6 +17,9 @@ from ddp_metrics.state.base import BufferedState, UpdateLog
 from ddp_metrics.state.parts import Keys, Packed, Part
 
 FIELDS: Final = ("sum", "count", "nonfinite")
+NO_SUM_OF_UPDATES: Final = (
+    "its keys or its history do not add up over updates. For the mean of the latest, use WindowedMean."
+)
 
 Commit = Callable[[], None]
 """An update whose input has been checked. Calling it makes the change."""
@@ -66,6 +69,8 @@ class Tally(BufferedState):
     """Whether each row is a result of its own, rather than a share of one."""
     has_keys: ClassVar[bool] = False
     labels: Sequence[str] | None = None
+    unused_keywords: ClassVar[tuple[str, ...]] = ()
+    """Those of its metric's `update` that only another kind of tally takes. A collection does not pass them on."""
 
     def __init__(self, keep: float = 1.0, *, spans_reports: bool = False, cells: int = ROW) -> None:
         self.keep, self.spans_reports, self._cells = keep, spans_reports, cells
@@ -84,9 +89,9 @@ class Tally(BufferedState):
         return self.keep == 1
 
     @property
-    def is_mergeable_over_time(self) -> bool:
-        """Whether adding up the fields of single updates gives a mean or a sum of them all."""
-        return self.keep == 1 or self.has_history
+    def obstacle_to_adding_up(self) -> str | None:
+        """Why adding up the fields of single updates does not give the result of them all, if it does not."""
+        return None if self.keep == 1 or self.has_history else NO_SUM_OF_UPDATES
 
     def blank(self, device: torch.device) -> Tensor:
         data = torch.zeros(self._cells, dtype=widest_dtype(device), device=device)
@@ -103,7 +108,7 @@ class Tally(BufferedState):
         self.data[SETTINGS:].zero_()
 
     def totals(self) -> Tensor:
-        """A view of the fields as ``[rows, 3]``."""
+        """A view of the fields as ``[rows, fields]``."""
         return self.data[TOTAL].view(1, 3)
 
     def default(self, name: str) -> Tensor:
@@ -129,7 +134,7 @@ class Tally(BufferedState):
 
     def field(self, name: str) -> Tensor:
         """A view of one field."""
-        return self.totals()[:, FIELDS.index(name)]
+        return self.totals()[:, list(self.reductions).index(name)]
 
     def snapshot(self) -> list[Part]:
         return [RowsPart(self.totals().clone())]
@@ -145,8 +150,8 @@ class Tally(BufferedState):
     def make_room(self) -> None:
         """Called before the row takes an update, if `has_history`."""
 
-    def saved_length(self, keys: Keys) -> int:
-        """The length of each field in a saved state."""
+    def saved_length(self, name: str, keys: Keys) -> int | None:
+        """The length of a field in a saved state, or None if it may have any."""
         return len(self.totals())
 
     def pass_gate(self) -> None:

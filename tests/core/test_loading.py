@@ -8,7 +8,7 @@ from torchmetrics import SumMetric
 
 from ddp_metrics import KeyedMean, MetricCollection, Total
 from tests.core.routes import fed, loaded, right, saved
-from tests.support.specimens import SPECIMENS
+from tests.support.specimens import RESUMABLE, SPECIMENS
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def load_all_early(rank, checkpoint):
 
 
 def test_every_metric_that_was_loaded_before_the_group_existed(ranks):
-    expected = {kind: right(kind, [[1, 2, 3], [4]]) for kind in SPECIMENS}
+    expected = {kind: right(kind, [[*each.kept_by_saving([1, 2]), 3], [4]]) for kind, each in SPECIMENS.items()}
     assert ranks(2, load_all_early, saved(all_kinds([1, 2]))) == [expected] * 2
 
 
@@ -102,7 +102,7 @@ def test_a_stock_member_that_was_loaded_before_the_group_existed(ranks):
 
 def load_while_synced(rank):
     results = {}
-    for kind in SPECIMENS:
+    for kind in RESUMABLE:
         metric = fed(kind, [1 + rank])
         before = saved(metric)
         metric.sync()
@@ -114,7 +114,7 @@ def load_while_synced(rank):
 
 
 def test_loading_and_saving_while_synced(ranks):
-    assert ranks(2, load_while_synced) == [{kind: [right(kind, [[1], [2]])] * 2 for kind in SPECIMENS}] * 2
+    assert ranks(2, load_while_synced) == [{kind: [right(kind, [[1], [2]])] * 2 for kind in RESUMABLE}] * 2
 
 
 def load_synced_members(rank):

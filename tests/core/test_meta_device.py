@@ -43,4 +43,6 @@ def test_a_loaded_state(kind):
     with torch.device("meta"):
         metric = SPECIMENS[kind].build()
     loaded(metric, saved(fed(kind, [1])))
-    assert floats(SPECIMENS[kind].feed(metric, [2]).compute()) == right(kind, [[1, 2]])
+    assert floats(SPECIMENS[kind].feed(metric, [2]).compute()) == right(
+        kind, [[*SPECIMENS[kind].kept_by_saving([1]), 2]]
+    )

@@ -8,19 +8,26 @@ import torchmetrics
 from torchmetrics.classification import BinaryAccuracy
 
 from ddp_metrics import GroupedMean, KeyedMean, MeanLoss, MetricCollection, Perplexity, Total, WindowedMean
-from tests.support.specimens import SPECIMENS, floats
+from tests.support.specimens import RESUMABLE, SPECIMENS, floats
 
 # Written once by the release that introduced the version, and never again: they stand for users' files.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1"
 
 
-@pytest.mark.parametrize("kind", SPECIMENS)
+@pytest.mark.parametrize("kind", RESUMABLE)
 def test_version_1_files_open(kind):
     metric = SPECIMENS[kind].build()
     metric.load_global_state_dict(torch.load(VERSION_1 / f"{kind}.pt", weights_only=True))
     assert floats(metric.compute()) == pytest.approx(SPECIMENS[kind].expected([[1, 2, 3]]), rel=1e-12)
     SPECIMENS[kind].feed(metric, [4])
     assert floats(metric.compute()) == pytest.approx(SPECIMENS[kind].expected([[1, 2, 3, 4]]), rel=1e-12)
+
+
+def test_a_version_1_rank_spread_opens_as_empty():
+    specimen = SPECIMENS["RankSpread"]
+    metric = specimen.feed(specimen.build(), [9])
+    metric.load_global_state_dict(torch.load(VERSION_1 / "RankSpread.pt", weights_only=True))
+    assert floats(specimen.feed(metric, [4]).compute()) == pytest.approx(specimen.expected([[4]]), rel=1e-12)
 
 
 def mixed():

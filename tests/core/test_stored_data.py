@@ -18,7 +18,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 PICKLES = FIXTURES / "version_2" / "pickles"
 
 MEANS = ["GroupedMean", "KeyedMean", "LastValue", "MeanLoss", "MovingAverage", "WindowedMean"]
-KINDS = [*MEANS, "BitsPerByte", "LogitsPerplexity", "Maximum", "Minimum", "Perplexity", "Total"]
+STATISTICS = ["ConfidenceInterval", "Quantiles", "RankSpread", "StandardDeviation", "StandardError"]
+KINDS = [*MEANS, *STATISTICS, "BitsPerByte", "LogitsPerplexity", "Maximum", "Minimum", "Perplexity", "Total"]
 KINDS += ["TokenAccuracy", "TokenEntropy", "TokenLoss"]
 
 

@@ -54,11 +54,11 @@ def doubled_by_every_route(rank, kind):
 def test_an_overridden_formula_holds_on_every_route(ranks, kind):
     for rank, (count, calls, local, everywhere) in enumerate(ranks(3, doubled_by_every_route, kind)):
         assert_all(everywhere, twice_right(kind, HISTORY))
-        assert calls[False] == [twice_right(kind, [[rank + 1]])] * 2
+        assert calls[False] == [twice_right(kind, [[]] * rank + [[rank + 1]])] * 2
         assert calls[True] == [twice_right(kind, [[1], [2], [3]])] * 2
         assert count == SPECIMENS[kind].collectives
         if HISTORY[rank]:
-            assert_all(local, twice_right(kind, [HISTORY[rank]]))
+            assert_all(local, twice_right(kind, [[]] * rank + [HISTORY[rank]]))
 
 
 class Described(dm.MeanLoss):

@@ -16,6 +16,7 @@ from tests.support.specimens import SPECIMENS, floats
 from tests.support.trainers import Idle
 
 WITH_KEYS_OR_A_HISTORY = ("KeyedMean", "LastValue", "MovingAverage", "WindowedMean")
+NOT_ADDITIVE = ("ConfidenceInterval", "RankSpread", "StandardDeviation", "StandardError")
 
 each_mean = pytest.mark.parametrize("mean", [dm.MeanLoss, Mean])
 
@@ -36,13 +37,13 @@ def over_the_last_two(kind, method="update"):
 
 
 @pytest.mark.parametrize("method", ["update", "forward"])
-@pytest.mark.parametrize("kind", [kind for kind in SPECIMENS if kind not in WITH_KEYS_OR_A_HISTORY])
+@pytest.mark.parametrize("kind", [kind for kind in SPECIMENS if kind not in WITH_KEYS_OR_A_HISTORY + NOT_ADDITIVE])
 def test_running_covers_its_window(kind, method):
     assert over_the_last_two(kind, method) == right(kind, [[2, 3]])
 
 
-@pytest.mark.parametrize("kind", ["KeyedMean", "MovingAverage"])
-def test_running_refuses_keys_and_decay(kind):
+@pytest.mark.parametrize("kind", ["KeyedMean", "MovingAverage", *NOT_ADDITIVE])
+def test_running_refuses_what_does_not_add_up(kind):
     with pytest.raises(ValueError, match=kind):
         over_the_last_two(kind)
 

@@ -9,7 +9,7 @@ import ddp_metrics as dm
 from ddp_metrics.kernels import address_lists, devices, paths
 from tests.support.simulated_cuda import timeline
 from tests.support.simulated_cuda.child import on_simulated_cuda
-from tests.support.specimens import SPECIMENS
+from tests.support.specimens import RESUMABLE, SPECIMENS
 
 
 def uploads():
@@ -106,7 +106,9 @@ def as_on_mps(kind):
         metric.cuda()
         specimen.feed(metric, [2])
         metric.merge_state(specimen.feed(specimen.build(), [3]))
-        metric.load_global_state_dict(metric.global_state_dict())
+        saved = metric.global_state_dict()
+        if kind in RESUMABLE:
+            metric.load_global_state_dict(saved)
         on_device = metric.compute()
         weight = torch.ones(3, dtype=torch.float64, requires_grad=True)
         mean = dm.global_mean(torch.arange(3.0, device="cuda"), weight)
@@ -118,5 +120,5 @@ def as_on_mps(kind):
 
 @pytest.mark.parametrize("kind", SPECIMENS)
 def test_a_device_without_float64(kind):
-    right = pytest.approx(SPECIMENS[kind].expected([[1, 2], [3]]), rel=1e-5)
+    right = pytest.approx(SPECIMENS[kind].expected(SPECIMENS[kind].merged([[1, 2], [3]])), rel=1e-5)
     assert on_simulated_cuda(as_on_mps, kind) == ([], right, right, "torch.float64", 1)

@@ -13,7 +13,7 @@ import torchmetrics
 
 import ddp_metrics
 from ddp_metrics import MetricCollection
-from tests.support.specimens import SPECIMENS, TAKE_LOGITS, WatchedInputs, floats, kept
+from tests.support.specimens import RESUMABLE, SPECIMENS, TAKE_LOGITS, WatchedInputs, floats, kept
 from tests.support.watch import collectives
 
 HISTORY = [[1, 2, 3], [4], []]
@@ -63,7 +63,7 @@ def test_exact_over_ranks_with_one_idle(ranks, kind):
         assert values == [right(kind, HISTORY)] * 5
         assert values[0] == results[0][3][0]
         assert set(values_of(nonfinite)) == {0}
-    assert results[1][1] == right(kind, HISTORY[1:2])
+    assert results[1][1] == right(kind, [[], HISTORY[1]])
 
 
 def all_in_one_collection(rank):
@@ -87,7 +87,7 @@ def step_values(rank, kind):
 
 @every_metric
 def test_the_call_gives_the_batch(ranks, kind):
-    assert ranks(2, step_values, kind) == [[right(kind, [[seed]]), right(kind, [[1], [2]])] for seed in (1, 2)]
+    assert ranks(2, step_values, kind) == [[right(kind, own), right(kind, [[1], [2]])] for own in ([[1]], [[], [2]])]
 
 
 def save(rank, kind):
@@ -102,7 +102,7 @@ def load_and_go_on(rank, kind, saved):
     return metric.compute(), SPECIMENS[kind].feed(metric, [10 + rank]).compute()
 
 
-@every_metric
+@pytest.mark.parametrize("kind", RESUMABLE)
 def test_resume_at_another_world_size(ranks, kind):
     saved = ranks(2, save, kind)[1]
     assert list(map(floats, load_and_go_on(0, kind, saved))) == [right(kind, HISTORY), _resumed(kind, [])]
@@ -111,14 +111,14 @@ def test_resume_at_another_world_size(ranks, kind):
 
 def _resumed(kind, further_ranks):
     # Seed 0 stands for an empty step, which ages the second rank's history along with the first's.
-    return right(kind, [[1, 2, 3, 10], [4, 0], *further_ranks])
+    return right(kind, SPECIMENS[kind].merged([[1, 2, 3, 10], [4, 0], *further_ranks]))
 
 
 @every_metric
 def test_merge_state_is_another_rank(kind):
     metric, other = fed(kind, [1, 2, 3], dist_sync_on_step=True), fed(kind, [4])
     metric.merge_state(other)
-    assert floats(metric.compute()) == right(kind, HISTORY)
+    assert floats(metric.compute()) == right(kind, SPECIMENS[kind].merged(HISTORY))
     assert floats(other.compute()) == right(kind, [[4]])
     assert floats(SPECIMENS[kind].feed(metric, [10]).compute()) == _resumed(kind, [])
 
@@ -252,8 +252,10 @@ def test_plot(kind):
     pyplot = pytest.importorskip("matplotlib.pyplot")
     metric = fed(kind, [1])
     _, ax = metric.plot()
-    drawn = [bar.get_width() for bar in ax.patches] or [line.get_ydata().item() for line in ax.lines]
-    assert drawn == pytest.approx(values_of(SPECIMENS[kind].expected([[1]])))
+    drawn = [bar.get_width() for bar in ax.patches] or [np.unique(line.get_ydata()).item() for line in ax.lines]
+    # An interval's ends are a band and the ranks are text, which test_statistics_in_use.py looks at.
+    as_lines = {"ConfidenceInterval": slice(1, 2), "RankSpread": slice(2)}.get(kind, slice(None))
+    assert drawn == pytest.approx(values_of(SPECIMENS[kind].expected([[1]]))[as_lines])
     _, ax = metric.plot([metric.compute()] * 3)
     assert len(ax.lines[0].get_ydata()) == 3
     pyplot.close("all")

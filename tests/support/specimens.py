@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import exp, fsum, log, nan
+from math import exp, frexp, fsum, ldexp, log, nan, sqrt
+from statistics import NormalDist, stdev
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -54,6 +55,35 @@ def per_sample(history):
     return [mean(kept(everything(history), sample)) for sample in range(2)]
 
 
+def standard_error(history):
+    rows = [row for seed in everything(history) for sample in range(2) if (row := kept([seed], sample))]
+    values = kept(everything(history))
+    squares = fsum((fsum(row) - mean(values) * len(row)) ** 2 for row in rows)
+    return sqrt(len(rows) / (len(rows) - 1) * squares) / len(values)
+
+
+def interval(history):
+    middle, margin = mean(kept(everything(history))), NormalDist().inv_cdf(0.975) * standard_error(history)
+    return {"low": middle - margin, "mean": middle, "high": middle + margin}
+
+
+def on_the_grid(number):
+    """The nearest of the 50 numbers that `Quantiles` has in each power of two."""
+    grid = [ldexp(each, frexp(number)[1] - 7) for each in (*range(64, 100), *range(100, 129, 2))]
+    return min(grid, key=lambda each: abs(each - number))
+
+
+def quantiles(history):
+    ordered = sorted(kept(everything(history)))
+    return {f"p{percent}": on_the_grid(ordered[(percent * len(ordered) - 1) // 100]) for percent in (50, 90, 99)}
+
+
+def rank_spread(history):
+    means = {rank: mean(values) for rank, seeds in enumerate(history) if (values := kept(seeds))}
+    low, high = min(means, key=means.get), max(means, key=means.get)
+    return {"low": means[low], "high": means[high], "low_rank": float(low), "high_rank": float(high)}
+
+
 @dataclass
 class Specimen:
     build: Callable
@@ -61,6 +91,14 @@ class Specimen:
     """From each rank's list of batch seeds."""
     arguments: Callable = lambda losses, mask: ((losses, mask), {})
     collectives: int = 1
+    keeps_ranks_apart: bool = False
+    """Such a metric is saved as empty, and counts a merged state as this rank's."""
+
+    def kept_by_saving(self, seeds):
+        return [] if self.keeps_ranks_apart else seeds
+
+    def merged(self, history):
+        return [everything(history)] if self.keeps_ranks_apart else history
 
     def inputs(self, seed, device="cpu"):
         return self.arguments(*(each.to(device) for each in batch(seed)))
@@ -113,7 +151,13 @@ SPECIMENS = {
     "Total": Specimen(dm.Total, lambda history: fsum(kept(everything(history)))),
     "Maximum": Specimen(dm.Maximum, lambda history: max(kept(everything(history))), collectives=2),
     "Minimum": Specimen(dm.Minimum, lambda history: min(kept(everything(history))), collectives=2),
+    "StandardDeviation": Specimen(dm.StandardDeviation, lambda history: stdev(kept(everything(history)))),
+    "StandardError": Specimen(dm.StandardError, standard_error),
+    "ConfidenceInterval": Specimen(dm.ConfidenceInterval, interval),
+    "Quantiles": Specimen(dm.Quantiles, quantiles),
+    "RankSpread": Specimen(dm.RankSpread, rank_spread, keeps_ranks_apart=True),
 }
+RESUMABLE = [kind for kind, each in SPECIMENS.items() if not each.keeps_ranks_apart]
 
 TAKE_LOGITS = ("LogitsPerplexity", "TokenAccuracy", "TokenEntropy", "TokenLoss")
 

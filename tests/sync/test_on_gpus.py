@@ -63,7 +63,7 @@ class BytesPerToken(dm.BitsPerByte):
 
 
 def test_every_metric_reduces_from_the_cpu_under_nccl():
-    expected = {kind: pytest.approx(each.expected([[1, 2]])) for kind, each in SPECIMENS.items()}
+    expected = {kind: pytest.approx(each.expected([[], [1, 2]])) for kind, each in SPECIMENS.items()}
     assert on_simulated_ranks(2, compute_from_the_cpu) == [(expected, 4)] * 2
 
 
