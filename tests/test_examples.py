@@ -2,8 +2,11 @@ import ast
 import re
 import runpy
 import sys
+from copy import deepcopy
 from math import exp, log
+from shutil import copytree
 
+import numpy as np
 import pytest
 import torch
 
@@ -88,12 +91,47 @@ def character_model(tmp_path_factory):
     return folder, model, torch.tensor([vocabulary[each] for each in TEXT])
 
 
-def token_by_token(model, ids, stride):
-    """Perplexity, bits per byte and tokens, with one forward pass for each token in the first window that holds it."""
+@pytest.fixture(scope="module")
+def other_model(character_model, tmp_path_factory):
+    """The same, with less confidence in its predictions."""
+    folder, model = tmp_path_factory.mktemp("other"), deepcopy(character_model[1])
+    copytree(character_model[0], folder, dirs_exist_ok=True)
+    model.transformer.ln_f.weight.data *= 0.5
+    model.save_pretrained(folder)
+    return folder, model
+
+
+def scored_tokens(model, ids, stride):
+    """Each token's place, window and loss, with one forward pass for it in the first window that holds it."""
     starts = {at: next(start for start in range(0, at + 1, stride) if at < start + 8) for at in range(len(ids))}
-    scored = [at for at, start in starts.items() if at > start]
-    nats = -sum(model(ids[None, starts[at] : at]).logits[0, -1].log_softmax(0)[ids[at]].item() for at in scored)
+    return [
+        (at, start // stride, -model(ids[None, start:at]).logits[0, -1].log_softmax(0)[ids[at]].item())
+        for at, start in starts.items()
+        if at > start
+    ]
+
+
+def token_by_token(model, ids, stride):
+    """Perplexity, bits per byte and tokens."""
+    scored, _, losses = zip(*scored_tokens(model, ids, stride), strict=True)
+    nats = sum(losses)
     return [exp(nats / len(scored)), nats / log(2) / sum(len(TEXT[at].encode()) for at in scored), len(scored)]
+
+
+def right_intervals(model, other, ids, stride):
+    """Of the two perplexities, the difference in loss and the ratio, with errors clustered in 50 stretches."""
+    from statsmodels.regression.linear_model import OLS
+
+    (_, windows, first), (_, _, second) = (np.array(scored_tokens(each, ids, stride)).T for each in (model, other))
+    clusters = {"groups": np.unique(windows * 50 // (windows.max() + 1), return_inverse=True)[1]}
+    fits = [OLS(each, np.ones(len(each))).fit("pinv", "cluster", clusters) for each in (first, second, first - second)]
+    first, second, difference = (np.append(fit.params, fit.conf_int()) for fit in fits)
+    numbers = np.concatenate([np.exp(first), np.exp(second), difference, np.exp(difference)])
+    return pytest.approx(numbers.tolist(), rel=1e-4, abs=1e-5)
+
+
+def printed_intervals(output):
+    return [float(each) for line in re.findall(r"(\S+) \(95% interval (\S+) to (\S+)\)", output) for each in line]
 
 
 def printed(output):
@@ -114,10 +152,35 @@ def test_perplexity(character_model, monkeypatch, capsys, stride):
     assert printed(capsys.readouterr().out) == pytest.approx(token_by_token(model, ids, stride), rel=1e-5)
 
 
-def test_perplexity_on_ranks_with_unequal_shares(character_model):
+def test_perplexity_on_ranks_with_unequal_shares(character_model, other_model):
     folder, model, ids = character_model
-    output = on_two_ranks("perplexity.py", "--model", folder, "--text", folder / "text").stdout
+    arguments = "--model", folder, "--text", folder / "text", "--against", other_model[0]
+    output = on_two_ranks("perplexity.py", *arguments).stdout
     assert printed(output) == pytest.approx(token_by_token(model, ids, 8), rel=1e-5)
+    assert printed_intervals(output) == right_intervals(model, other_model[1], ids, 8)
+    assert "only 5 windows" in output
+
+
+def test_the_intervals_of_a_long_text_pool_its_windows(character_model, other_model, monkeypatch, capsys, tmp_path):
+    folder, model, ids = character_model
+    (tmp_path / "text").write_text(TEXT * 3, encoding="utf-8")
+    arguments = "--model", folder, "--text", tmp_path / "text", "--stride", 1, "--batch-size", 16
+    run_perplexity(monkeypatch, *arguments, "--against", other_model[0])
+    output = capsys.readouterr().out
+    assert printed_intervals(output) == right_intervals(model, other_model[1], ids.repeat(3), 1)
+    assert "too narrow" not in output
+    run_perplexity(monkeypatch, *arguments)
+    assert capsys.readouterr().out.splitlines() == output.splitlines()[:2]
+
+
+def test_a_model_with_another_tokenizer_is_not_paired(character_model, monkeypatch, tmp_path):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    folder, vocabulary = character_model[0], {each: index for index, each in enumerate(sorted({*TEXT})[::-1])}
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocabulary, []))).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match=r"other tokens.*bits per byte"):
+        run_perplexity(monkeypatch, "--model", folder, "--text", folder / "text", "--against", tmp_path)
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "No such file"), (b"\xff", "UTF-8"), (b"", "fewer than 2")])
