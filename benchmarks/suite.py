@@ -17,7 +17,19 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from benchmarks import core, huggingface, launch, lightning, logits, rank_check, sharded, sync, training, update
+from benchmarks import (
+    core,
+    huggingface,
+    launch,
+    lightning,
+    logits,
+    rank_check,
+    sharded,
+    statistics,
+    sync,
+    training,
+    update,
+)
 from benchmarks.measure import Setting
 from benchmarks.results import Table, render
 from ddp_metrics.sync.loopback import host_store, init_group
@@ -27,6 +39,7 @@ Benchmark = Callable[[Setting], Iterable[Table]]
 ALONE: dict[str, Benchmark] = {
     "update": update.run,
     "core": core.run,
+    "statistics": statistics.run,
     "logits": logits.run,
     "launch": launch.run,
     "lightning": lightning.run,
@@ -91,6 +104,8 @@ def _tables(parts: Sequence[str], setting: Setting, is_main: bool) -> Iterator[T
     on_cpu = Setting(torch.device("cpu"), setting.tiny)
     if "core" in parts and not under_torchrun:
         yield from _spawn(2, [core.on_ranks], on_cpu)
+    if "statistics" in parts and not under_torchrun:
+        yield from _spawn(2, [statistics.on_ranks], on_cpu)
     if "rank-check" in parts and not under_torchrun:
         for size in rank_check.GROUP_SIZES[: setting.size(len(rank_check.GROUP_SIZES))]:
             yield from _spawn(size, [rank_check.on_ranks], on_cpu)

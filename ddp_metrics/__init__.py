@@ -15,6 +15,7 @@ from ddp_metrics.core.metric import ExactMetric
 from ddp_metrics.core.old_pickles import install_aliases as _install_aliases
 from ddp_metrics.core.results import Totals
 from ddp_metrics.metrics.bits_per_byte import BitsPerByte
+from ddp_metrics.metrics.confidence_interval import ConfidenceInterval
 from ddp_metrics.metrics.extremes import Maximum, Minimum
 from ddp_metrics.metrics.grouped_mean import GroupedMean
 from ddp_metrics.metrics.keyed_mean import KeyedMean
@@ -23,6 +24,10 @@ from ddp_metrics.metrics.logits_perplexity import LogitsPerplexity
 from ddp_metrics.metrics.mean_loss import MeanLoss
 from ddp_metrics.metrics.moving_average import MovingAverage
 from ddp_metrics.metrics.perplexity import Perplexity
+from ddp_metrics.metrics.quantiles import Quantiles
+from ddp_metrics.metrics.rank_spread import RankSpread
+from ddp_metrics.metrics.standard_deviation import StandardDeviation
+from ddp_metrics.metrics.standard_error import StandardError
 from ddp_metrics.metrics.token_accuracy import TokenAccuracy
 from ddp_metrics.metrics.token_entropy import TokenEntropy
 from ddp_metrics.metrics.token_loss import TokenLoss
@@ -42,6 +47,7 @@ from ddp_metrics.training.rng import isolated_rng
 
 __all__ = [
     "BitsPerByte",
+    "ConfidenceInterval",
     "EvalSampler",
     "ExactMetric",
     "GroupedMean",
@@ -55,8 +61,12 @@ __all__ = [
     "Minimum",
     "MovingAverage",
     "Perplexity",
+    "Quantiles",
+    "RankSpread",
     "Report",
     "Reporter",
+    "StandardDeviation",
+    "StandardError",
     "SyncError",
     "TokenAccuracy",
     "TokenEntropy",

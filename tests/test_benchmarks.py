@@ -18,7 +18,7 @@ def tables_in(folder):
 def test_the_whole_suite(tmp_path):
     output = python("-m", "benchmarks", "--tiny", "--output", tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
     tables = tables_in(tmp_path)
-    assert len(tables) == 33
+    assert len(tables) == 36
     assert all(title in output for title in tables)
     issued = tables["compute() of 16 on 2 gloo ranks"]["columns"]["collectives"]
     assert (issued["ddp_metrics"], issued["torchmetrics"]) == (1, 64)
