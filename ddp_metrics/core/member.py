@@ -17,6 +17,7 @@ from ddp_metrics.core.method_code import code_of
 from ddp_metrics.core.results import Latest, Snapshot
 from ddp_metrics.state.parts import Keys
 from ddp_metrics.state.tally import Commit, Tally
+from ddp_metrics.sync.ended_groups import ended_group
 from ddp_metrics.sync.groups import group_to_reduce_over, rank_and_size
 from ddp_metrics.sync.payload import Route
 
@@ -59,6 +60,8 @@ class Member(ABC):
     def __init__(self, metric: Metric) -> None:
         self.metric, self.latest = metric, Latest()
         self.reads_update_count = code_of(type(metric), "compute").reads_update_count
+        self.known_ended_group = ended_group()
+        """One that needs no warning: it had ended before this was built, or the warning has been given."""
 
     def read_signature(self) -> None:
         parameters = internals.update_signature(self.metric).parameters.values()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -15,8 +16,9 @@ from ddp_metrics.core.results import Snapshot, map_tensors, next_serial
 from ddp_metrics.kernels.devices import CPU, leading_device, widen
 from ddp_metrics.kernels.rows import TOTAL
 from ddp_metrics.state.tally import RowsPart, rows_with_data
+from ddp_metrics.sync.ended_groups import ended_group
 from ddp_metrics.sync.payload import Route
-from ddp_metrics.sync.rank_check import Agenda
+from ddp_metrics.sync.rank_check import Agenda, excerpt
 from ddp_metrics.sync.streams import Bookmark
 
 T = TypeVar("T")
@@ -46,11 +48,11 @@ class MemberSet(NamedTuple):
         return PendingValues(self._start_values(blocks=checks_ranks))
 
     def global_snapshots(self, call: str) -> dict[str, Snapshot]:
-        self._require_totals_count_once()
+        self._check_reach(call)
         return self.reduced(call, {key: member.snapshot() for key, member in self.members.items()})
 
     def snapshots_to_save(self) -> dict[str, Snapshot]:
-        self._require_totals_count_once()
+        self._check_reach("The global state")
         snapshots = {key: member.snapshot() for key, member in self.members.items()}
         for part in (part for snapshot in snapshots.values() for part in snapshot.parts):
             part.keep_items()
@@ -81,10 +83,32 @@ class MemberSet(NamedTuple):
         timeout = min(filter(None, timeouts), default=self.sync_timeout)
         return SyncSettings(route, self.agenda(call, members), check and blocks, timeout)
 
-    def _require_totals_count_once(self) -> None:
+    def _check_reach(self, call: str) -> None:
+        """See that the result will count the data of every rank, and count it once."""
         for member in self.members.values():
             if member.loaded_alone_at is not None:
                 member.require_totals_count_once()
+        if (ended := ended_group()) is not None:
+            self._warn_of_ended_group(call, ended)
+
+    def _warn_of_ended_group(self, call: str, ended: int) -> None:
+        cut_off = {
+            key: member
+            for key, member in self.members.items()
+            if member.known_ended_group != ended
+            and member.metric.sync_on_compute
+            and not internals.is_kept_local(member.metric)
+            and member.route() is None
+        }
+        for member in cut_off.values():
+            member.known_ended_group = ended
+        if cut_off:
+            warnings.warn(
+                f"{excerpt(self.agenda(call, cut_off).title)} covers this rank's data alone, because the process group "
+                "has been destroyed. Call it before `destroy_process_group()`, and read `last_computed` afterwards. "
+                "If this rank's value is what you want, call `compute_local()`.",
+                stacklevel=1,
+            )
 
     def _by_route(self, *, on_step: bool = False) -> dict[Route | None, dict[str, Member]]:
         by_route: dict[Route | None, dict[str, Member]] = {}
@@ -94,7 +118,7 @@ class MemberSet(NamedTuple):
         return by_route
 
     def _start_values(self, *, blocks: bool) -> _Computation:
-        self._require_totals_count_once()
+        self._check_reach("compute()")
         computation = _Computation(self.members, blocks=blocks)
         for route, members in self._by_route().items():
             means = {key: member for key, member in members.items() if member.from_mean is not None}
@@ -111,10 +135,14 @@ class MemberSet(NamedTuple):
 def collection_agenda(
     shown: Callable[[str], str], name: str | None, call: str, members: Mapping[str, Member]
 ) -> Agenda:
-    """A collection goes by its name, and by its members' keys as `shown` and their layouts."""
+    """A collection goes by its name, and by its members' keys as `shown`, their layouts and their names."""
     keys = [repr(shown(key)) for key in list(members)[:_KEYS_IN_TITLE]] + ["..."] * (len(members) > _KEYS_IN_TITLE)
     title = f"{call} of MetricCollection({', '.join(keys)})" + ("" if name is None else f" {name!r}")
-    return Agenda(title, [f"{key!r} = {member.layout}" for key, member in members.items()])
+    return Agenda(title, [f"{key!r} = {_described(member)}" for key, member in members.items()])
+
+
+def _described(member: Member) -> str:
+    return member.layout if (name := member.given_name) is None else f"{member.layout} {name!r}"
 
 
 def _snapshot_of_means(members: Sequence[Member]) -> Snapshot:

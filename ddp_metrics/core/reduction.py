@@ -9,7 +9,8 @@ from ddp_metrics.core.results import Snapshot
 from ddp_metrics.state.parts import Packed, Part
 from ddp_metrics.sync.groups import ranks_of
 from ddp_metrics.sync.payload import Payload, Route, reduce_with_function
-from ddp_metrics.sync.rank_check import Agenda, agree
+from ddp_metrics.sync.rank_check import Agenda, agree, excerpt
+from ddp_metrics.sync.waiting import Wait
 
 
 class SyncSettings(NamedTuple):
@@ -56,7 +57,10 @@ def start_reduction(snapshots: Iterable[Snapshot], settings: SyncSettings) -> Re
         # The function takes tensors as they are, so there is nothing to agree on but this rank's own shapes.
         for part in parts:
             part.agree(part.notes())
-        _unpack(parts, reduce_with_function([part.pack() for part in parts], route.gather, route.group))
+        packed = [part.pack() for part in parts]
+        with Wait(f"The `dist_sync_fn` of {excerpt(settings.agenda.title)}"):
+            reduced = reduce_with_function(packed, route.gather, route.group)
+        _unpack(parts, reduced)
         return Reduction(parts)
 
     if settings.check_ranks or any(part.needs_meeting for part in parts):

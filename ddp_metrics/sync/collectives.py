@@ -1,24 +1,26 @@
 """The collectives besides a payload's. They have no rank check of their own."""
 
 from collections import deque
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, Final, TypeVar
+from weakref import ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from ddp_metrics.kernels.devices import CPU, transfer, widen
-from ddp_metrics.sync.groups import group_to_reduce_over, is_distributed, ranks_of, resolve
+from ddp_metrics.kernels.devices import CPU, is_capturing, transfer, widen
+from ddp_metrics.sync.groups import group_to_reduce_over, is_destroyed, is_distributed, ranks_of, resolve
+from ddp_metrics.sync.waiting import CollectiveWait, Wait
 
 T = TypeVar("T")
 
 _latest_works: Final[deque[Any]] = deque(maxlen=4)
 
 
-def outlive_worker(group: dist.ProcessGroup, works: Iterable[Any]) -> None:
+def outlive_worker(group: dist.ProcessGroup, works: Sequence[Any]) -> None:
     """Hold on to the latest works, so that gloo's thread is not the one to free them.
 
     That takes the GIL. If DDP is just then destroying the group with the GIL held, the process hangs on its way out.
@@ -27,16 +29,32 @@ def outlive_worker(group: dist.ProcessGroup, works: Iterable[Any]) -> None:
         _latest_works.extend(works)
 
 
+def watch(title: str, group: dist.ProcessGroup, works: Sequence[Any], device: torch.device) -> Wait:
+    """Have it logged if these collectives stay unfinished, though this rank's host does not wait for them."""
+    finished: list[Callable[[], bool]] = []
+    if ranks_of(group).reduces_on_host:
+        finished = [work.is_completed for work in works]
+    elif not is_capturing(device):
+        # NCCL completes these from its own thread. Asking the GPU from ours would break the capture of a CUDA graph.
+        # Some other backends have none.
+        with suppress(RuntimeError):
+            finished = [work.get_future_result().done for work in works]
+    known_group = ref(group)
+    wait = Wait(title, lambda: all(each() for each in finished) or is_destroyed(known_group()))
+    wait.begin()
+    return wait
+
+
 def warm_up(group: dist.ProcessGroup, preferred: torch.device) -> None:
     """Create the group's communicator now. NCCL does so in its first collective, which blocks on the other ranks."""
     ranks = ranks_of(group)
     if not ranks.reduces_on_host and not ranks.is_warm:
-        sum_over_ranks(torch.zeros(1, device=ranks.payload_device(preferred)), group)
+        sum_over_ranks(torch.zeros(1, device=ranks.payload_device(preferred)), group, "The start of reporting")
         ranks.is_warm = True
 
 
-def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
-    """The sum in a new tensor on the backend's device, with no host sync."""
+def sum_over_ranks(local: Tensor, group: Any, title: str = "A sum over the ranks") -> Tensor:
+    """The sum in a new tensor on the backend's device, with no host sync. `title` names the caller in messages."""
     if torch.compiler.is_compiling() and is_distributed():
         # The compiler can trace the collective, but not a look at the group's backend.
         payload = local.detach().clone()
@@ -47,20 +65,25 @@ def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
     # gloo writes the result from its own thread, where an inference tensor cannot be changed.
     with torch.inference_mode(False):
         payload = widen(local, ranks_of(group).payload_device(local.device)).clone()
-    work = dist.all_reduce(payload, group=group, async_op=True)
-    outlive_worker(group, [work])
-    work.wait()
+    with CollectiveWait(title):
+        work = dist.all_reduce(payload, group=group, async_op=True)
+        outlive_worker(group, [work])
+        work.wait()
+    if not ranks_of(group).reduces_on_host:
+        # That wait has only ordered the streams.
+        watch(title, group, [work], payload.device)
     return payload
 
 
-def gather_objects(local: T, group: Any = None) -> list[T]:
+def gather_objects(local: T, group: Any = None, title: str = "A gather from all ranks") -> list[T]:
     """Each rank's object, in rank order."""
     if (group := group_to_reduce_over(group)) is None:
         return [local]
     gathered = [local] * group.size()
     # The objects travel by way of the current device.
     device = ranks_of(group).payload_device(CPU)
-    with torch.inference_mode(False), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with torch.inference_mode(False), on_device, CollectiveWait(title):
         dist.all_gather_object(gathered, local, group=group)
     return gathered
 
@@ -73,10 +96,11 @@ def gather_state(local: Tensor, group: Any = None) -> list[Tensor]:
     if (group := group_to_reduce_over(group)) is None:
         return [local]
     home, device = local.device, ranks_of(group).payload_device(local.device)
-    layouts = gather_objects((local.dtype, local.shape), group)
+    title = "compute() of a wrapped metric"
+    layouts = gather_objects((local.dtype, local.shape), group, title)
     if any(shape for _, shape in layouts):
         dtype, shape = max(layouts, key=lambda layout: layout[1].numel())
         local = torch.atleast_1d(local) if local.numel() else local.new_empty((0, *shape[1:]), dtype=dtype)
     # torchmetrics starts with a barrier, which takes the current device.
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), CollectiveWait(title):
         return [transfer(each, home) for each in gather_all_tensors(transfer(local, device), group)]

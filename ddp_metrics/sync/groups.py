@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import blake2b
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -46,7 +47,17 @@ def group_to_reduce_over(group: Any) -> dist.ProcessGroup | None:
     if not is_distributed():
         return None
     resolved = resolve(group)
+    if group is not None and is_destroyed(resolved):
+        raise SyncError(
+            "This `process_group` has been destroyed. Pass one that was made since, or for a metric set "
+            "`metric.process_group` to it."
+        )
     return None if ranks_of(resolved).is_fake else resolved
+
+
+def is_destroyed(group: dist.ProcessGroup | None) -> bool:
+    # torch has no public list of the groups.
+    return group not in dist.distributed_c10d._world.pg_map  # noqa: SLF001
 
 
 def global_ranks_of(group: Any) -> list[int]:
@@ -94,7 +105,10 @@ class GroupRanks:
         self.global_ranks = dist.get_process_group_ranks(group)
         self._rank = group.rank()
         # `group.get_group_store()` is newer than the oldest torch that is supported.
-        self._store = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001
+        store = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001
+        # A group's keys go by its name, which torch may also give to a group of other ranks.
+        members = blake2b(str(self.global_ranks).encode(), digest_size=4).hexdigest()
+        self._store = dist.PrefixStore(f"ddp_metrics/{members}", store)  # type: ignore[attr-defined]
         self._accelerator = next((kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"), None)
         if backends.get("cpu", "gloo") != "gloo":
             self._accelerator = None

@@ -1,45 +1,64 @@
 """Hands the other ranks what had no room in a collective, through the store, so that no second one is needed."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from io import BytesIO
-from typing import Any, Final
+from typing import Any
 
 import torch
 
-# A TCPStore refuses values over 8 MB.
-PAGE_BYTES: Final = 4 << 20
+from ddp_metrics.sync.long_values import read, write_long
 
 
 class Mailbox:
-    """Ranks post before the collective and collect after it, so nobody waits. The last to collect clears up."""
+    """Ranks post before the collective and collect after it, so nobody waits. The last to be through clears up.
+
+    A round overwrites every key that it reads, so what an earlier group has left in the store does no harm.
+    """
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._round = 0
+        self._abandoned: deque[tuple[int, Callable[[], bool]]] = deque()
 
-    def post(self, letter: dict[int, Any]) -> tuple[int, int]:
-        """Every rank calls it, most with an empty letter. Returns the round, and this rank's number of pages."""
+    def post(self, letter: dict[int, Any]) -> int:
+        """Every rank calls it, most with an empty letter. Returns the round."""
+        self._release_abandoned()
         self._round += 1
-        if not letter:
-            return self._round, 0
-        torch.save(letter, file := BytesIO())
-        content = file.getvalue()
-        starts = range(0, len(content), PAGE_BYTES)
-        for page, start in enumerate(starts):
-            self._store.set(self._key(self._round, self._rank, page), content[start : start + PAGE_BYTES])
-        self._store.set(readers := self._key(self._round, "readers"), "0")
-        # `set` does not wait for the server, and this does.
-        self._store.add(readers, 0)
-        return self._round, len(starts)
+        if letter:
+            torch.save(letter, file := BytesIO())
+            write_long(self._store, _key(self._round, self._rank), file.getvalue())
+            self._store.append(_key(self._round, "senders"), f"{self._rank} ")
+            self._store.set(readers := _key(self._round, "readers"), "0")
+            # `set` does not wait for the server, and this does.
+            self._store.add(readers, 0)
+        return self._round
 
-    def collect(self, round_number: int, pages: Sequence[int]) -> list[dict[int, Any]]:
-        """The letters of a round, in rank order, given how many pages each rank has posted."""
-        keys = [[self._key(round_number, rank, page) for page in range(count)] for rank, count in enumerate(pages)]
-        contents = [b"".join(self._store.multi_get(each)) for each in keys if each]
-        if contents and self._store.add(readers := self._key(round_number, "readers"), 1) == self._size:
-            for key in [readers, *(key for each in keys for key in each)]:
-                self._store.delete_key(key)
+    def collect(self, round_number: int, senders: Sequence[int]) -> list[dict[int, Any]]:
+        """The letters of a round, given which ranks have posted one."""
+        if not senders:
+            return []
+        contents = self._store.multi_get([_key(round_number, rank) for rank in senders])
+        self._release(round_number)
         return [torch.load(BytesIO(each), weights_only=True) for each in contents]
 
-    def _key(self, *parts: object) -> str:
-        return "/".join(map(str, ("ddp_metrics/mail", *parts)))
+    def abandon(self, round_number: int, is_over: Callable[[], bool]) -> None:
+        """This rank will never collect. A finalizer calls it, at any moment, so the work waits for the next `post`."""
+        self._abandoned.append((round_number, is_over))
+
+    def _release_abandoned(self) -> None:
+        # Once the collective is over, all that is to be posted is there.
+        while self._abandoned and self._abandoned[0][1]():
+            round_number, _ = self._abandoned.popleft()
+            if self._store.check([_key(round_number, "readers")]):
+                self._release(round_number)
+
+    def _release(self, round_number: int) -> None:
+        if self._store.add(_key(round_number, "readers"), 1) == self._size:
+            senders = read(self._store, _key(round_number, "senders")).decode().split()
+            for name in [*senders, "senders", "readers"]:
+                self._store.delete_key(_key(round_number, name))
+
+
+def _key(round_number: int, name: object) -> str:
+    return f"mail/{round_number}/{name}"

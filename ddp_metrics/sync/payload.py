@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Final, NamedTuple
+from weakref import finalize
 
 import torch
 import torch.distributed as dist
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from ddp_metrics.kernels.devices import CPU, leading_device, transfer, widen
 from ddp_metrics.state.parts import Packed
-from ddp_metrics.sync.collectives import gather_objects, outlive_worker
+from ddp_metrics.sync.collectives import gather_objects, outlive_worker, watch
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import ranks_of
-from ddp_metrics.sync.rank_check import Agenda
+from ddp_metrics.sync.rank_check import Agenda, excerpt, store_errors
+from ddp_metrics.sync.waiting import UNEVEN_RANKS, CollectiveWait, Wait
 
 MAX_GATHERED_BYTES: Final = 64 << 10
 
@@ -35,14 +37,15 @@ class Payload:
     def __init__(
         self, parts: Sequence[Packed], agenda: Agenda, group: dist.ProcessGroup, timeout: float | None
     ) -> None:
-        self._parts, self._title, self._timeout, self._ranks = parts, agenda.title, timeout, ranks_of(group)
+        self._parts, self._title, self._timeout, self._ranks = parts, excerpt(agenda.title), timeout, ranks_of(group)
         sums, peaks, each = _tensors_of(parts)
         self.device = device = self._ranks.payload_device(leading_device([*sums, *peaks, *each]))
         self._mail_round: int | None = None
         if any(part.outgrown is not None for part in parts):
             letter = {index: part.outgrown[0].cpu() for index, part in enumerate(parts) if part.outgrown}
-            self._mail_round, pages = self._ranks.mailbox.post(letter)
-            each.append(torch.full((1,), pages, device=device))
+            with store_errors(self._title):
+                self._mail_round = self._ranks.mailbox.post(letter)
+            each.append(torch.full((1,), len(letter), device=device))
         self._each_width = sum(map(len, each))
         if each:
             # Adding up leaves each rank's numbers apart, since all others have zeros there.
@@ -59,14 +62,22 @@ class Payload:
             self._sums = torch.cat([widen(one, device) for one in sums])
             self._peaks = torch.cat([transfer(one, device) for one in peaks]) if peaks else None
             self._addends: list[Tensor] = []
-            self._works = [self._start_sum(group)]
-        if self._peaks is not None:
-            self._works.append(dist.all_reduce(self._peaks, dist.ReduceOp.MAX, group=group, async_op=True))
+            # NCCL's first collective on a group waits for the other ranks.
+            with CollectiveWait(self._title):
+                self._works = [self._start_sum(group)]
+                if self._peaks is not None:
+                    self._works.append(dist.all_reduce(self._peaks, dist.ReduceOp.MAX, group=group, async_op=True))
         outlive_worker(group, self._works)
+        self._watch = watch(self._title, group, self._works, device)
+        if self._mail_round is not None:
+            # Nobody need ask for an asynchronous result, and its letters must not stay in the store for that.
+            abandon = self._ranks.mailbox.abandon
+            self._if_dropped = finalize(self, abandon, self._mail_round, partial(_are_done, self._works))
         lists = [part.gathered for part in parts if part.gathered is not None]
         # Copies, because a pickled view brings all that it looks into, and a GPU's tensor lands on the same GPU.
         on_host = apply_to_collection(lists, Tensor, lambda one: one.detach().to(CPU, copy=True))
-        self._gathered = [list(ranks) for ranks in zip(*gather_objects(on_host, group), strict=True)] if lists else []
+        of_ranks = gather_objects(on_host, group, self._title) if lists else []
+        self._gathered = [list(ranks) for ranks in zip(*of_ranks, strict=True)]
 
     def _start_sum(self, group: dist.ProcessGroup) -> Any:
         # Never by the payload's device: under gloo, an idle rank's is the CPU while its peers' is a GPU.
@@ -77,18 +88,22 @@ class Payload:
         return dist.all_gather(self._addends, self._sums, group=group, async_op=True)
 
     def done(self) -> bool:
-        return all(work.is_completed() for work in self._works)
+        return _are_done(self._works)
 
     def verify(self) -> None:
         """Wait, and read the fingerprint. On a GPU that is a host sync."""
         if self._expected is None:
             return
         self._wait()
-        if self._sums[-2:].tolist() != self._expected:
+        with Wait(self._title):
+            fingerprint = self._sums[-2:].tolist()
+        self._watch.end()
+        if fingerprint != self._expected:
             raise SyncError(
                 f"{self._title} was reduced with something else on another rank, so its value was dropped. Start the "
                 "same reductions in the same order on every rank. If the ranks build this metric in different places, "
-                "give it the same `name=` on each. A blocking compute() with `check_ranks=True` names both sides."
+                "give it the same `name=` on each. A blocking compute() with `check_ranks=True` names both sides. "
+                f"{UNEVEN_RANKS}"
             )
         self._expected = None
 
@@ -101,23 +116,29 @@ class Payload:
         size, letters = len(self._ranks.global_ranks), []
         each = self._sums[-2 - size * self._each_width : -2].view(size, self._each_width)
         if self._mail_round is not None:
-            letters = self._ranks.mailbox.collect(self._mail_round, [int(pages) for pages in each[:, -1].tolist()])
+            senders = [rank for rank, has_posted in enumerate(each[:, -1].tolist()) if has_posted]
+            self._if_dropped.detach()
+            with store_errors(self._title):
+                letters = self._ranks.mailbox.collect(self._mail_round, senders)
         return _cut(self._parts, self._sums, self._peaks, each, self._gathered, letters)
 
     def _wait(self) -> None:
         # A wait with a timeout would block the host under NCCL, and abort the communicator when it expires.
         limit = [timedelta(seconds=self._timeout)] if self._timeout is not None and self._sums.is_cpu else []
         try:
-            for work in self._works:
-                work.wait(*limit)
-        except RuntimeError as error:
-            raise SyncError(
-                f"The collective of {self._title} failed: another rank has died, or never started it. See the other "
-                f"ranks' logs and restart the job, for the process group may be unusable. Cause: {error}"
-            ) from error
+            with CollectiveWait(self._title):
+                for work in self._works:
+                    work.wait(*limit)
+        except SyncError:
+            self._watch.end()
+            raise
         if self._addends:
             # One after another, so that every rank gets the same bits on any processor.
             self._sums = reduce(torch.add, self._addends)
+
+
+def _are_done(works: Sequence[Any]) -> bool:
+    return all(work.is_completed() for work in works)
 
 
 def reduce_with_function(parts: Sequence[Packed], gather: Callable[..., list[Tensor]], group: Any) -> list[Packed]:

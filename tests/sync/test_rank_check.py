@@ -2,13 +2,14 @@ import os
 import signal
 import time
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ddp_metrics import GroupedMean, MeanLoss, MetricCollection, Perplexity, SyncError, Total, WindowedMean
-from ddp_metrics.sync import rank_check
+from ddp_metrics.sync import waiting
 from tests.support.watch import collectives, log_lines
 
 
@@ -86,13 +87,13 @@ def slow_peer(rank):
     metric = holding(MeanLoss(name="100% {slow}\n"), rank)
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch, log_lines() as lines:
-        patch.setattr(rank_check, "WARN_AFTER_SECONDS", 0.2)
+        patch.setattr(waiting, "WARN_AFTER_SECONDS", 0.2)
         time.sleep(1.0 * rank)
         return metric.compute(), lines
 
 
 def test_a_slow_rank_gets_one_warning_and_the_right_value(ranks):
-    assert rank_check.WARN_AFTER_SECONDS == 30
+    assert waiting.WARN_AFTER_SECONDS == 30
     (first, (warning,)), second = ranks(2, slow_peer)
     assert (first, second) == (0.5, (0.5, []))
     assert r"'100% {slow}\n' has waited 0.2 s for rank 1." in warning
@@ -121,6 +122,7 @@ MISMATCHES = {
     "member's nonfinite": (lambda: [collection(), collection(f=MeanLoss(nonfinite="skip"))], ["'f' = ", "'skip'"]),
     "member": (lambda: [collection(), collection(f=Total())], ["'f' = MeanLoss()", "'f' = Total()"]),
     "extra member": (lambda: [collection(), collection(g=Total())], ["no further member", "'g' = Total()"]),
+    "member's name": (lambda: [collection(f=MeanLoss(name=name)) for name in ("train", "val")], ["'train'", "'val'"]),
     "prefix": (lambda: [collection().clone("train/"), collection().clone("val/")], ["'train/a'", "'val/a'"]),
 }
 
@@ -139,6 +141,24 @@ def test_different_metrics_raise_on_every_rank_and_name_both_sides(ranks, case):
     assert MISMATCHES[case][1][1] in second
     assert "name=" in cure
     assert os.sep + "tests" not in message
+
+
+def named_members_in_opposite_orders(rank, call):
+    pair = [MetricCollection({"loss": MeanLoss(name=name)}) for name in ("train", "val")]
+    pair[0].update(1.0)
+    pair[1].update(100.0)
+    for metrics in pair[:: 1 - 2 * rank]:
+        error_of(partial(call, metrics))
+    return [metrics.compute()["loss"] for metrics in pair]
+
+
+def result_of(metrics):
+    return metrics.compute_async().result()
+
+
+@pytest.mark.parametrize("call", [MetricCollection.compute, MetricCollection.global_state_dict, result_of])
+def test_collections_that_differ_only_in_their_members_names_do_not_cross(ranks, call):
+    assert ranks(2, named_members_in_opposite_orders, call) == [[1, 100]] * 2
 
 
 class Subclass(MeanLoss):
@@ -176,23 +196,6 @@ def compute_received(rank, metric):
 
 def test_a_metric_that_the_parent_process_built(ranks):
     assert ranks(2, compute_received, holding(MeanLoss(), 1.0)) == [0.75] * 2
-
-
-def long_run(rank):
-    store, metric = dist.distributed_c10d._get_default_store(), MeanLoss()
-    sizes = []
-    for rounds in (8, 200):
-        for _ in range(rounds):
-            metric.compute()
-        dist.barrier()
-        sizes.append((store.num_keys(), sum(len(store.get(f"ddp_metrics/{slot}/log")) for slot in range(4))))
-        dist.barrier()
-    return sizes
-
-
-def test_the_store_does_not_grow(ranks):
-    for early, late in ranks(2, long_run):
-        assert early == late
 
 
 def killed_peer(rank, check_ranks):

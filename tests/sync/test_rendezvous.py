@@ -4,6 +4,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -60,6 +61,59 @@ def test_a_restarted_job_goes_on_in_the_same_store(connect):
         )
 
 
+class Killed(BaseException):
+    pass
+
+
+class Dying:
+    """A connection whose process is killed after so many requests, and so cleans nothing up."""
+
+    def __init__(self, store, requests):
+        self.store, self.requests = store, requests
+
+    def clone(self):
+        return self
+
+    def __getattr__(self, name):
+        self.requests -= 1
+        if self.requests < 0:
+            raise Killed
+        return getattr(self.store, name)
+
+
+def test_a_new_group_meets_wherever_a_rank_of_the_last_was_killed():
+    server, deaths = host_store(), 0
+    stores = [dist.TCPStore(LOOPBACK, server.port) for _ in range(2)]
+
+    def old_job(rank, requests):
+        rendezvous = Rendezvous(Dying(stores[rank], requests if rank == requests % 2 else 1000), rank, 2)
+        try:
+            for _ in range(3):
+                meet(rendezvous, "old", timeout=0.03)
+        except (Killed, Absent) as error:
+            return isinstance(error, Killed)
+        return False
+
+    def new_job(rank):
+        rendezvous = Rendezvous(stores[rank], rank, 2)
+        return [meet(rendezvous, f"{number}{'ab'[rank]}") for number in range(5)]
+
+    for requests in range(36):
+        deaths += sum(in_threads(2, partial(old_job, requests=requests)))
+        assert in_threads(2, new_job) == [[f"{number}a,{number}b" for number in range(5)]] * 2
+    assert deaths >= 10
+
+
+def test_lines_and_verdicts_of_more_than_a_store_takes_at_once(connect):
+    stores, lines = [connect() for _ in range(2)], ["a" * 9_000_000, "b"]
+
+    def run(rank):
+        rendezvous = Rendezvous(stores[rank], rank, 2)
+        return meet(rendezvous, lines[rank]) == ",".join(lines), meet(rendezvous, "short")
+
+    assert in_threads(2, run) == [(True, "short,short")] * 2
+
+
 class Counting:
     def __init__(self, store):
         self.store, self.requests = store, 0
@@ -79,11 +133,16 @@ def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size):
     def run(rank):
         store = Counting(dist.TCPStore(LOOPBACK, server.port))
         rendezvous = Rendezvous(store, rank, size)
-        store.requests = 0
         meet(rendezvous, "x")
-        return store.requests
+        first, store.requests = store.requests, 0
+        meet(rendezvous, "x")
+        return first, store.requests
 
-    assert sorted(in_threads(size, run)) == [5] * (size - 1) + [7]
+    firsts, seconds = zip(*in_threads(size, run), strict=True)
+    # The first to arrive clears a slot, with two more.
+    assert sorted(seconds) == [4] * (size - 1) + [6]
+    # The first meeting also clears away what an earlier group has left.
+    assert max(firsts) <= 30
 
 
 def test_a_dead_store_is_not_mistaken_for_a_slow_rank():
