@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from copy import copy
 from itertools import count
 from typing import Any, Final
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,9 +12,11 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from ddp_metrics.inputs import describe, whole_number
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.sync.groups import rank_and_size
+from ddp_metrics.training.batch_sizes import batch_sizes
 from ddp_metrics.training.eval_sampler import EvalSampler
 
-_masked: Final[WeakSet[DataLoader[Any]]] = WeakSet()
+# Marks a loader whose repeats are taken care of. Lightning takes public attributes for arguments when it rebuilds one.
+_IS_MASKED: Final = "_ddp_metrics_is_masked"
 
 
 class _UnknownPadding(ValueError):
@@ -60,12 +61,17 @@ def without_repeats(loader: DataLoader[Any]) -> DataLoader[Any]:
         loader = copy(loader)
         # A loader refuses to have its batch sampler set, and its workers belong to the original.
         vars(loader).update(batch_sampler=_WithoutRepeat(loader.batch_sampler), _iterator=None)  # type: ignore[arg-type]
-    _masked.add(loader)
+    vars(loader)[_IS_MASKED] = True
     return loader
 
 
 def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
     """One bool for each sample of that batch on this rank, False for a repeat. It is on the CPU.
+
+    Args:
+        loader: A DataLoader on torch's DistributedSampler or on EvalSampler, or one that Accelerate has prepared, which
+            may have a batch sampler of your own.
+        batch_idx: The batch's place in this rank's pass over the loader.
 
     >>> samples = ["a", "b", "c"]
     >>> loader = DataLoader(samples, batch_size=2, sampler=DistributedSampler(samples, 2, rank=1, shuffle=False))
@@ -80,9 +86,9 @@ def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
         raise _UnknownPadding("it has `in_order=False`")
     if whole_number(batch_idx, "batch_idx", least=0) >= len(loader):
         raise ValueError(f"`batch_idx` is {batch_idx}, but the loader has {len(loader)} batches on this rank.")
-    is_prepared = _is_defined_by(loader.batch_sampler, "accelerate", "BatchSamplerShard")
+    is_prepared = _is_defined_by(_source_of_batches(loader), "accelerate", "BatchSamplerShard")
     places, real = (_accelerate_places if is_prepared else _sampler_places)(loader, int(batch_idx))
-    _masked.add(loader)
+    vars(loader)[_IS_MASKED] = True
     mask = [place < real for place in places]
     if isinstance(loader.batch_sampler, _WithoutRepeat):
         mask = [each for each in mask if each] or mask
@@ -93,7 +99,7 @@ def unmasked_repeats(loader: Any, batches_run: float) -> int:
     """How many repeats all ranks meet in that many batches, unless `real_sample_mask` was asked about the loader."""
     batching = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batching is None else batching, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or not _pads_at_the_end(sampler) or loader in _masked:
+    if not isinstance(sampler, DistributedSampler) or not _pads_at_the_end(sampler) or hasattr(loader, _IS_MASKED):
         return 0
     # A rank has at most one repeat, and it comes last.
     if batches_run * (getattr(batching, "batch_size", None) or 1) < len(sampler):
@@ -104,7 +110,11 @@ def unmasked_repeats(loader: Any, batches_run: float) -> int:
 def _sampler_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
     """Where the batch's samples stand in the padded order of all ranks, and how many places are real."""
     sampler: Any
-    sampler, size = (loader.sampler, 1) if loader.batch_sampler is None else _batching(loader.batch_sampler)
+    source = _source_of_batches(loader)
+    if source is not None and not _is_stock(source) and not _shards(source) and rank_and_size(None)[1] == 1:
+        size = _sizes_of(loader, source, batch_idx)[batch_idx]
+        return range(size), size
+    sampler, size = (loader.sampler, 1) if source is None else _batching(source)
     if isinstance(sampler, DistributedSampler):
         if not _pads_at_the_end(sampler) and type(sampler).__iter__ is not EvalSampler.__iter__:
             raise _UnknownPadding(f"{type(sampler).__name__} draws its samples in its own way")
@@ -125,20 +135,61 @@ def _places_of(sampler: Any) -> tuple[range, int]:
 
 def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
     """The same for Accelerate, which deals out whole batches, or equal parts of each, and pads the last round."""
-    shard: Any = loader.batch_sampler
-    sampler, size = _batching(shard.batch_sampler)
-    if isinstance(sampler, DistributedSampler):
+    shard = _source_of_batches(loader)
+    batches, size, turn = shard.batch_sampler, shard.batch_size, batch_idx * shard.num_processes + shard.process_index
+    if isinstance(sampler := getattr(batches, "sampler", batches), DistributedSampler):
         raise _UnknownPadding(f"Accelerate shards its {type(sampler).__name__} a second time, which loses samples")
+    if _is_stock(batches):
+        real = len(batches.sampler)
+    else:
+        sizes = _sizes_of(loader, batches, batch_idx)
+        if size is None:
+            # With no size to fill up to, it pads with whole batches, from the first on.
+            size = sizes[turn % len(sizes)]
+            return range(size), size if turn < len(sizes) else 0
+        if any(each != size for each in sizes[:-1]) or sizes[-1] > size:
+            raise _UnknownPadding(
+                f"{type(batches).__name__} has a `batch_size` of {size} and batches of other sizes, on which "
+                "Accelerate loses samples. Set that attribute to None"
+            )
+        real = sum(sizes)
     if shard.split_batches:
         size //= shard.num_processes
-    start, real = (batch_idx * shard.num_processes + shard.process_index) * size, len(sampler)
+    start = turn * size
     return range(start, start + size if shard.even_batches else min(start + size, real)), real
 
 
+def _source_of_batches(loader: DataLoader[Any]) -> Any:
+    """Its batch sampler or None. With `batch_size=None`, one may be its sampler, for a dataset that takes lists."""
+    if loader.batch_sampler is None and isinstance(loader.sampler, BatchSampler):
+        return loader.sampler
+    return loader.batch_sampler
+
+
+def _sizes_of(loader: DataLoader[Any], batch_sampler: Any, batch_idx: int) -> list[int]:
+    name = type(batch_sampler).__name__
+    try:
+        sizes = batch_sizes(loader, batch_sampler, is_new_pass=batch_idx == 0)
+    except TypeError as error:
+        raise _UnknownPadding(f"a copy of its {name} cannot be made and run ({error})") from error
+    if sizes is None:
+        raise _UnknownPadding(f"{name} forms batches of other sizes at each pass. Seed it by `set_epoch` alone")
+    if len(sizes) != len(batch_sampler):
+        raise _UnknownPadding(f"{name} has a length of {len(batch_sampler)}, but forms {len(sizes)} batches")
+    return sizes
+
+
+def _is_stock(batch_sampler: Any) -> bool:
+    return isinstance(batch_sampler, _WithoutRepeat) or type(batch_sampler).__iter__ is BatchSampler.__iter__
+
+
+def _shards(batch_sampler: Any) -> bool:
+    """Whether it shows that it serves one of several ranks, whatever the process group says."""
+    return getattr(getattr(batch_sampler, "sampler", batch_sampler), "num_replicas", 1) != 1
+
+
 def _batching(batch_sampler: Any) -> tuple[Any, int]:
-    if isinstance(batch_sampler, _WithoutRepeat):
-        batch_sampler = batch_sampler.batches
-    if type(batch_sampler).__iter__ is not BatchSampler.__iter__:
+    if not _is_stock(batch_sampler):
         raise _UnknownPadding(f"{type(batch_sampler).__name__} forms its batches in its own way")
     return batch_sampler.sampler, batch_sampler.batch_size
 

@@ -1,10 +1,12 @@
+from copy import deepcopy
 from itertools import product
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from ddp_metrics import EvalSampler, MeanLoss, real_sample_mask
+from ddp_metrics.training.padding import unmasked_repeats
 
 
 def score(rank, samples, cure):
@@ -61,6 +63,11 @@ class Stream(IterableDataset):
         return iter(range(3))
 
 
+class Singly(BatchSampler):
+    def __iter__(self):
+        return ([index] for index in self.sampler)
+
+
 class Reversed(DistributedSampler):
     def __iter__(self):
         return reversed(list(super().__iter__()))
@@ -70,7 +77,7 @@ class Reversed(DistributedSampler):
     ("loader", "batch_idx", "message"),
     [
         (DataLoader(Stream()), 0, "cannot be known: its dataset is an IterableDataset"),
-        (DataLoader(range(3), batch_sampler=[[0], [1, 2]]), 0, "cannot be known: list forms its batches"),
+        (DataLoader(range(3), batch_sampler=Singly(DistributedSampler(range(3), 2, 0), 2, False)), 0, "Singly forms"),
         (DataLoader(range(3), sampler=Reversed(range(3), 2, 0)), 0, "cannot be known: Reversed draws"),
         (DataLoader(range(3), in_order=False), 0, "in_order"),
         (DataLoader(range(3)), 3, "has 3 batches"),
@@ -83,7 +90,20 @@ def test_what_the_mask_refuses(loader, batch_idx, message):
         real_sample_mask(loader, batch_idx)
 
 
+def test_a_batch_sampler_of_ones_own_is_all_real_in_one_process():
+    loader = DataLoader(range(3), batch_sampler=[[0], [1, 2]])
+    assert [real_sample_mask(loader, batch_idx).tolist() for batch_idx in (0, 1)] == [[True], [True, True]]
+
+
+def test_a_loader_itself_remembers_that_it_is_masked():
+    asked, other = (DataLoader(range(3), sampler=DistributedSampler(range(3), 2, 0)) for _ in range(2))
+    real_sample_mask(asked, 0)
+    assert [unmasked_repeats(loader, 2) for loader in (asked, deepcopy(asked), other)] == [0, 0, 1]
+
+
 def mask_of_an_unsharded_loader(rank):
+    with pytest.raises(ValueError, match="list forms its batches"):
+        real_sample_mask(DataLoader(range(3), batch_sampler=[[0], [1, 2]]), 0)
     with pytest.raises(ValueError, match=r"trainer\.val_dataloaders"):
         real_sample_mask(DataLoader(torch.arange(3)), 0)
 
