@@ -1,8 +1,9 @@
-"""What a user pays: the step time of a small transformer under each way to log its loss."""
+"""What a user pays: the step time of a small transformer under each way to log its loss, and a step of `lockstep`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import repeat
 from math import ceil
 
 import torch
@@ -14,7 +15,7 @@ from benchmarks.measure import OURS, STOCK, Setting, duel, race, require_value
 from benchmarks.reporting import quiet_reporter
 from benchmarks.results import Table, Target
 from benchmarks.sync import group_label
-from ddp_metrics import MeanLoss
+from ddp_metrics import MeanLoss, lockstep
 
 VOCABULARY, INTERVAL = 256, 50
 LEAST_STEP_SECONDS = 0.02
@@ -140,6 +141,41 @@ def _price_of_a_reporter(training: _Training, setting: Setting) -> Table:
     ]
     title = f"A Reporter beside {training.name}, batches of {batch}, on {group_label()}"
     return Table(title, timings, {heading: {ours: figure} for heading, figure in figures.items()}, targets)
+
+
+def lockstep_steps(setting: Setting) -> Iterator[Table]:
+    """The loop alone, with no training in it. Its rival is the flag that a loop would otherwise all-reduce and read."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if size == 1:
+        return
+    for batches in (range(rank + 1), iter(range(rank + 1))):
+        are_real = [is_real for _, is_real in lockstep(batches)]
+        require_value("lockstep's number of steps", len(are_real), size)
+        require_value("lockstep's number of real steps", sum(are_real), rank + 1)
+
+    rounds, calls, flag = 21, 200, torch.ones(1, device=setting.device)
+    batch, enough = {"inputs": flag, "labels": flag}, (rounds + 1) * calls
+
+    def all_reduce() -> None:
+        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        # NCCL's call only queues the work.
+        if setting.on_gpu:
+            flag.item()
+
+    known, repeated, streams, bare = "known lengths", "known lengths, repeating", "streams", "bare all-reduce"
+    contenders = {
+        known: lockstep([batch] * enough).__next__,
+        repeated: lockstep([batch] * (enough if rank else 1)).__next__,
+        streams: lockstep(repeat(batch)).__next__,
+        bare: all_reduce,
+    }
+    timings = race(contenders, setting, rounds=rounds, calls=calls, together=True)
+    slowest = max(timings[known].median, timings[repeated].median)
+    targets = [
+        Target("a step with known lengths in us", 1e6 * slowest, "under", 5),
+        Target("a step with streams in bare all-reduces", timings[streams].median / timings[bare].median, "at most", 1),
+    ]
+    yield Table(f"A step of lockstep on {group_label()}", timings, targets=targets)
 
 
 def _check_values(setting: Setting) -> None:

@@ -42,6 +42,7 @@ from ddp_metrics.tokens.statistics import TokenStatistics, token_statistics
 from ddp_metrics.training.accumulation import MicroBatch, accumulation_windows
 from ddp_metrics.training.eval_sampler import EvalSampler
 from ddp_metrics.training.global_mean import global_mean
+from ddp_metrics.training.lockstep import lockstep
 from ddp_metrics.training.padding import real_sample_mask
 from ddp_metrics.training.rng import isolated_rng
 
@@ -78,6 +79,7 @@ __all__ = [
     "accumulation_windows",
     "global_mean",
     "isolated_rng",
+    "lockstep",
     "optimizer_steps",
     "real_sample_mask",
     "token_losses",

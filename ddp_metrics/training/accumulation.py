@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +13,27 @@ from ddp_metrics.inputs import amount, describe, whole_number
 from ddp_metrics.kernels import reference
 from ddp_metrics.kernels.devices import leading_device, widen
 from ddp_metrics.sync.collectives import sum_over_ranks
+from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import rank_and_size
+from ddp_metrics.sync.roll_call import RollCall
 from ddp_metrics.training.global_mean import reciprocal_or_zero
+from ddp_metrics.training.lockstep import UNKNOWN_LENGTH, Lockstep, iterator_of, length_of
 
 
 class MicroBatch(NamedTuple):
-    """Backpropagate ``summed_loss * scale``, and step the optimizer when `is_last`."""
+    """Backpropagate ``summed_loss * scale``, and step the optimizer when `is_last`.
+
+    Args:
+        batch: One of the batches that `accumulation_windows` was given.
+        scale: A 0-dim float64 tensor, or a tuple of them if `count` returns a tuple.
+        is_last: Whether it is the last micro-batch before an optimizer step.
+
+    >>> next(accumulation_windows(["abcd"], 2, len, backward_divides=False))
+    MicroBatch(batch='abcd', scale=tensor(0.2500, dtype=torch.float64), is_last=True)
+    """
 
     batch: Any
     scale: Any
-    """A 0-dim float64 tensor, or a tuple of them if `count` returns a tuple."""
     is_last: bool
 
 
@@ -35,7 +47,8 @@ def accumulation_windows(
 ) -> Iterator[MicroBatch]:
     """Read `steps` batches ahead, count their targets on all ranks in one collective, and yield each with its scale.
 
-    The last window may be short. Every rank must have the same number of windows.
+    The last window may be short. At the first window that some rank lacks, every rank raises a `SyncError`: give it
+    `lockstep(batches)` where the ranks have unequal numbers of batches.
 
     Args:
         batches: Any iterable; it needs no length.
@@ -55,13 +68,50 @@ def accumulation_windows(
     if not isinstance(backward_divides, bool):
         raise TypeError(f"`backward_divides` must be True or False, got {describe(backward_divides)}.")
     # Not a generator itself, so that bad arguments raise here and not at the first batch.
-    return _windows(iter(batches), steps, count, steps if backward_divides else 1, process_group)
+    iterator = iterator_of(batches)
+    if isinstance(batches, Lockstep) and batches.process_group in (None, process_group):
+        windows = _windows(iterator, steps)
+    else:
+        windows = _windows_of_all_ranks(iterator, length_of(batches), steps, process_group)
+    return _scaled(windows, count, steps if backward_divides else 1, process_group)
 
 
-def _windows(
-    batches: Iterator[Any], steps: int, count: Callable[[Any], Any], divisor: int, group: Any
-) -> Iterator[MicroBatch]:
+def _windows(batches: Iterator[Any], steps: int) -> Iterator[deque[Any]]:
     while window := deque(islice(batches, steps)):
+        yield window
+
+
+def _windows_of_all_ranks(batches: Iterator[Any], length: int, steps: int, group: Any) -> Iterator[deque[Any]]:
+    """The hosts meet before each window that the lengths do not vouch for, and at the end."""
+    roll = RollCall("accumulation_windows()", group)
+    lengths = roll.answers("at its start", length)
+    vouched_for = 0 if UNKNOWN_LENGTH in lengths else ceil(min(lengths) / steps)
+    number = 1
+    for window in _windows(batches, steps):
+        if number > vouched_for:
+            _require_alike(roll, number, has_window=True)
+        yield window
+        number += 1
+    _require_alike(roll, number, has_window=False)
+
+
+def _require_alike(roll: RollCall, number: int, *, has_window: bool) -> None:
+    have_it = roll.answers(f"at window {number}", int(has_window))
+    if all(have_it):
+        return
+    roll.part()
+    if any(have_it):
+        raise SyncError(
+            f"`accumulation_windows` found no batch for window {number} on {roll.who_answered(have_it, 0)}, while "
+            "other ranks have more. Give it `ddp_metrics.lockstep(batches)`, which yields `(batch, is_real)` equally "
+            "often on every rank, and multiply each batch's count and loss by `is_real`."
+        )
+
+
+def _scaled(
+    windows: Iterator[deque[Any]], count: Callable[[Any], Any], divisor: int, group: Any
+) -> Iterator[MicroBatch]:
+    for window in windows:
         counts = [count(batch) for batch in window]
         lengths = {len(each) if isinstance(each, tuple) else None for each in counts}
         if len(lengths) > 1 or 0 in lengths:
@@ -69,7 +119,7 @@ def _windows(
         has_terms = None not in lengths
         terms = [total_count(term) for term in zip(*counts, strict=True)] if has_terms else [total_count(counts)]
         device = leading_device(terms)
-        totals = sum_over_ranks(torch.stack([widen(term, device) for term in terms]), group)
+        totals = sum_over_ranks(torch.stack([widen(term, device) for term in terms]), group, "accumulation_windows()")
         scales = (reciprocal_or_zero(totals) * (rank_and_size(group)[1] * divisor)).unbind()
         while window:
             yield MicroBatch(window.popleft(), scales if has_terms else scales[0], not window)

@@ -11,8 +11,11 @@ from ddp_metrics.sync.groups import rank_and_size
 class EvalSampler(DistributedSampler[int]):
     """Gives each sample to exactly one rank, in order, so some ranks may get one fewer than others.
 
-    `num_replicas` and `rank` default to those of the default process group at the time of use, so the sampler may be
-    built before the group is. With no group there is one rank.
+    Args:
+        dataset: Anything with a length.
+        num_replicas: The number of ranks. By default it is that of the default process group at the time of use, so the
+            sampler may be built before the group is. With no group there is one rank.
+        rank: This rank's place among them, with the same kind of default.
 
     >>> [list(EvalSampler(range(5), num_replicas=2, rank=rank)) for rank in (0, 1)]
     [[0, 2, 4], [1, 3]]

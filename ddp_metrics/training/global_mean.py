@@ -27,8 +27,14 @@ USAGE: Final = _Usage()
 def global_mean(value: Value, weight: Value | None = None, *, process_group: Any = None) -> Tensor:
     """The weighted mean over all ranks, as a loss: once DDP or FSDP has averaged its gradients, they are that mean's.
 
-    Every rank must call it. It takes one collective, and is 0 if no rank has weight. The result is float32, or float64
-    for a float64 `value`. Weight 0 sends a zero gradient into `value`, but cannot undo a 0/0 further back.
+    Every rank must call it equally often; see `lockstep`. It takes one collective, and is 0 if no rank has weight. The
+    result is float32, or float64 for a float64 `value`. Weight 0 sends a zero gradient into `value`, but cannot undo a
+    0/0 further back.
+
+    Args:
+        value: This rank's losses, or their mean.
+        weight: A mask or weights for the losses, or the count that the mean was taken over. Left out, each weighs 1.
+        process_group: The ranks that average their gradients; by default all.
 
     >>> losses = torch.tensor([1.0, 3.0, float("nan")], requires_grad=True)
     >>> loss = global_mean(losses, torch.tensor([True, True, False]))
@@ -42,7 +48,8 @@ def global_mean(value: Value, weight: Value | None = None, *, process_group: Any
     weights = reference.valid_amounts(weights)
     local_sum, local_count = (torch.where(weights > 0, values, 0.0) * weights).sum(), weights.sum()
 
-    total, count = widen(sum_over_ranks(torch.stack([local_sum, local_count]), process_group), device).unbind()
+    totals = sum_over_ranks(torch.stack([local_sum, local_count]), process_group, "global_mean()")
+    total, count = widen(totals, device).unbind()
     share = reciprocal_or_zero(count)
     mean = torch.where(count == 0, 0.0, total / count)
     # This rank's term in the derivative of total / count, times the number of ranks that will be averaged over.

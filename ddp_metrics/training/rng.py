@@ -18,6 +18,9 @@ Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | n
 def isolated_rng(*generators: Generator) -> Iterator[None]:
     """Restore the global generators of Python, NumPy, torch and the current accelerator on exit, and those given.
 
+    Args:
+        generators: Further generators of torch, Python or NumPy, such as the one that shuffles a loader.
+
     >>> before = torch.get_rng_state()
     >>> with isolated_rng():
     ...     noise = torch.rand(3)

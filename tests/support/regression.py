@@ -48,12 +48,12 @@ def weights(network):
     return torch.cat([each.detach().flatten() for each in whole]).tolist()
 
 
-def one_process(steps, clip=None, size=2, epochs=1):
-    """The weights after SGD on each window's joined batches."""
+def one_process(steps, clip=None, size=2, epochs=1, lengths=(7, 7)):
+    """The weights after SGD on each window's joined batches, of which each rank has the first `lengths[rank]`."""
     network = model()
     optimizer = torch.optim.SGD(network.parameters(), RATE)
-    for start in [*range(0, len(COUNTS[0]), steps)] * epochs:
-        window = [batch for rank in range(size) for batch in batches(rank)[start : start + steps]]
+    for start in [*range(0, max(lengths), steps)] * epochs:
+        window = [batch for rank in range(size) for batch in batches(rank)[: lengths[rank]][start : start + steps]]
         joined = [torch.cat(parts) for parts in zip(*window, strict=True)]
         optimizer.zero_grad()
         batch_mean(network, joined).backward()

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from ddp_metrics import MeanLoss, Reporter, accumulation_windows, real_sample_mask
+from ddp_metrics import MeanLoss, Reporter, accumulation_windows, lockstep, real_sample_mask
 from tests.support import regression
 
 STEPS = 2
+UNEVEN = (7, 3)
 
 
 def scaled(network, batch, scale, method):
@@ -41,7 +42,27 @@ def under_accelerate():
     score, loader = MeanLoss(), accelerator.prepare(DataLoader([9.0, 0.0, 0.0], batch_size=2))
     for batch_idx, batch in enumerate(loader):
         score.update(batch, real_sample_mask(loader, batch_idx))
-    return {**results, "score": score.compute().item()}
+    results["score"] = score.compute().item()
+
+    masked, unmasked = MeanLoss(), MeanLoss()
+    loader = accelerator.prepare(DataLoader([9.0] + [0.0] * 5, batch_sampler=[[0], [1, 2, 3], [4, 5]]))
+    for batch_idx, batch in enumerate(loader):
+        masked.update(batch, real_sample_mask(loader, batch_idx))
+        unmasked.update(batch)
+    results["own batches"] = [masked.compute().item(), unmasked.compute().item()]
+
+    network = regression.model()
+    network, optimizer = accelerator.prepare(network, torch.optim.SGD(network.parameters(), regression.RATE))
+    stream = iter(regression.batches(dist.get_rank())[: UNEVEN[dist.get_rank()]])
+    windows = accumulation_windows(
+        lockstep(stream), STEPS, lambda step: regression.count(step[0]) * step[1], backward_divides=True
+    )
+    for (batch, is_real), scale, is_last in windows:
+        accelerator.sync_gradients = is_last
+        accelerator.backward(regression.summed(network, batch) * scale * is_real)
+        optimizer.step()
+        optimizer.zero_grad()
+    return {**results, "uneven": regression.weights(network)}
 
 
 def under_deepspeed():
