@@ -1,0 +1,91 @@
+"""The manual's recipes for several ranks, taken from its pages and run on real ranks."""
+
+import warnings
+from copy import deepcopy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import TensorDataset
+
+from tests.support import regression
+from tests.support.programs import ROOT
+from tests.support.watch import log_lines
+from tests.test_docs import python_of
+
+
+def recipes_of(page, until=None):
+    program, names = python_of(ROOT / "docs" / f"{page}.md"), {}
+    exec(program.partition(until)[0] if until else program, names)
+    return names
+
+
+def train_unevenly(rank, recipe):
+    network = DistributedDataParallel(regression.model())
+    optimizer = torch.optim.SGD(network.parameters(), regression.RATE)
+    recipes_of("uneven-ranks")[recipe](network, optimizer, iter(regression.batches(rank)[: (7, 3)[rank]]))
+    return regression.weights(network)
+
+
+@pytest.mark.parametrize(("recipe", "steps"), [("train", 1), ("train_with_accumulation", 2)])
+def test_uneven_ranks(ranks, recipe, steps):
+    expected = pytest.approx(regression.one_process(steps, lengths=(7, 3)), abs=1e-14)
+    assert ranks(2, train_unevenly, recipe) == [expected] * 2
+
+
+def evaluate_with_batch_norm(rank):
+    network = DistributedDataParallel(nn.BatchNorm1d(1).double())
+    network(torch.tensor([[0.0], [2.0]]).double() + 50 * rank).sum().backward()
+    inputs, own = torch.arange(5.0).double()[:, None], deepcopy(network.module).eval()
+    # The page's last block plays two ranks in one process.
+    evaluate = recipes_of("every-sample-once", until="samples, score =")["evaluate"]
+    return evaluate(network.module, TensorDataset(inputs, -inputs)), ((own(inputs) + inputs) ** 2).mean()
+
+
+def test_evaluation_scores_the_model_of_rank_0(ranks):
+    (first, of_rank_0), (second, of_rank_1) = ranks(2, evaluate_with_batch_norm)
+    assert first == second == pytest.approx(of_rank_0, rel=1e-14)
+    assert of_rank_1 != pytest.approx(of_rank_0, rel=0.1)
+
+
+def pipeline(rank, shape, group):
+    recipes, mesh = recipes_of("parallelism"), init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp"))
+    replica = mesh.get_local_rank("dp")
+    # Every stage passes zeros on, so the loss is the square of the targets.
+    module, (loss, tokens) = nn.Linear(1, 1, bias=False), [(1.0, 100), (3.0, 300)][replica]
+    batch = torch.zeros(tokens, 1), torch.full((tokens, 1), loss**0.5)
+    groups = {"default": None, "dp": mesh.get_group("dp"), "all three": recipes["stages_and_replicas"](mesh)}
+    with log_lines() as lines, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        recipes["train_stage"](module, optimizer, [batch] * 2, mesh, torch.device("cpu"), groups[group])
+    return lines + [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "shown"),
+    [
+        ((2, 2, 1), "default", "loss 2.5"),
+        ((2, 2, 1), "dp", "`process_group` must span"),
+        ((3, 1, 1), "default", "loss 1"),
+        pytest.param((2, 2, 2), "all three", "loss 2.5", marks=pytest.mark.sweep),
+    ],
+)
+def test_pipeline_stages(ranks, shape, group, shown):
+    lines = ranks(shape[0] * shape[1] * shape[2], pipeline, shape, group, deadline=240)[0]
+    assert shown in "\n".join(lines)
+
+
+def tensor_parallel(rank):
+    recipes, mesh = recipes_of("parallelism"), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    loss, tokens = [(1.0, 100), (3.0, 300)][mesh.get_local_rank("dp")]
+    metrics = recipes["tensor_parallel_metrics"](mesh)
+    metrics.update_each({"loss": (loss, tokens), "tokens": tokens})
+    return metrics.compute(), dist.get_process_group_ranks(recipes["stages_and_replicas"](mesh))
+
+
+def test_tensor_parallel_ranks_count_once(ranks):
+    assert ranks(4, tensor_parallel) == [({"loss": 2.5, "tokens": 400}, group) for group in ([0, 2], [1, 3])] * 2
