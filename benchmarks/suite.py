@@ -45,7 +45,12 @@ ALONE: dict[str, Benchmark] = {
     "lightning": lightning.run,
     "huggingface": huggingface.run,
 }
-ON_RANKS: dict[str, Benchmark] = {"sync": sync.run, "sharded": sharded.run, "training": training.run}
+ON_RANKS: dict[str, Benchmark] = {
+    "sync": sync.run,
+    "sharded": sharded.run,
+    "training": training.run,
+    "lockstep": training.lockstep_steps,
+}
 PARTS = [*ALONE, *ON_RANKS, "rank-check"]
 
 
