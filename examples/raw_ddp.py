@@ -43,6 +43,8 @@ def endless(loader):
 def evaluate(network, loader, metrics, device):
     # Not the DDP wrapper, whose forward may wait for ranks that have run out of batches.
     network.eval()
+    for buffer in network.buffers():  # such as BatchNorm's, so that every rank scores the model that rank 0 saves
+        dist.broadcast(buffer, src=0)
     with dm.isolated_rng(), torch.no_grad():
         for inputs, labels, _ in loader:
             metrics.update(*dm.token_losses(network(inputs.to(device)), labels.to(device)))

@@ -6,7 +6,9 @@ import re
 import pytest
 
 import ddp_metrics
+import ddp_metrics.huggingface
 import ddp_metrics.lightning
+import ddp_metrics.testing
 from tests.support.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,7 +52,23 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_public_name_is_in_the_manual():
-    for module, page in [(ddp_metrics, "reference.md"), (ddp_metrics.lightning, "lightning.md")]:
-        text = (ROOT / "docs" / page).read_text(encoding="utf-8") + (ROOT / "docs" / "troubleshooting.md").read_text()
-        assert [name for name in module.__all__ if not re.search(rf"`{name}[`(]", text)] == []
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (ddp_metrics, ddp_metrics.huggingface, ddp_metrics.lightning, ddp_metrics.testing)
+    for name in module.__all__
+}
+
+
+def test_every_public_name_is_in_the_reference():
+    text = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert [name for name in PUBLIC if not re.search(rf"`{name}[`(]", text)] == []
+
+
+def test_every_public_name_has_an_example_and_describes_its_arguments():
+    assert [name for name, each in PUBLIC.items() if ">>> " not in each.__doc__] == []
+    # `track` builds a `Tracker`, and the other two take no argument.
+    assert {name for name, each in PUBLIC.items() if "Args:" not in each.__doc__} == {
+        "Tracker",
+        "ExactLogging",
+        "MetricCheckpoint",
+    }

@@ -64,7 +64,7 @@ class ExactMember(Member):
         """The arguments of a built-in metric that decide what it computes."""
         self.view: View | None = None
         self.unsynced: tuple[dict[str, Any], Keys] | None = None
-        self.step_states = StepStates(self)
+        self.step_states = StepStates(self.states, self.own_update, self.step_snapshot, self.snapshot)
         self.keeps_steps = False
         """Whether every update keeps its batch's states apart, as a call does."""
         self.layout = f"{type(metric).__name__}()"
@@ -168,6 +168,9 @@ class ExactMember(Member):
         return not self.inner_metrics and self.states.add_up_over_batches
 
     def snapshot_to_log(self) -> Snapshot | None:
+        if self.shows_totals_on_step:
+            return self.snapshot()
+        self.keeps_steps = not self.checks_first
         return self.step_states.so_far()
 
     def empty_step(self) -> Snapshot:

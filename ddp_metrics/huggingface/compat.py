@@ -25,7 +25,7 @@ try:
     from transformers import Trainer as Trainer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "ddp_metrics.huggingface needs transformers and Accelerate: `pip install 'ddp_metrics[huggingface]'`.",
+        "ddp_metrics.huggingface needs transformers and Accelerate: `pip install transformers accelerate`.",
         name=error.name,
     ) from error
 

@@ -1,7 +1,4 @@
-"""Draws docs/pictures/statistics.png from made-up data on four gloo ranks.
-
-Run it as `python -m scripts.pictures.statistics`. By its path, it would hide Python's own module `statistics`.
-"""
+"""Draws docs/pictures/statistics.png from made-up data on four gloo ranks."""
 
 from pathlib import Path
 
