@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import Parameter
+from operator import is_not
 from typing import Any
 
 import torch
@@ -249,5 +250,5 @@ def with_attributes(metric: Metric, attributes: dict[str, Any] | None, *, keep_c
         yield
     finally:
         object.__setattr__(metric, "__dict__", own)
-    if keep_changes:
+    if keep_changes and (len(lent) != len(attributes) or any(map(is_not, lent.values(), attributes.values()))):
         own.update({name: each for name, each in lent.items() if attributes.get(name, lent) is not each})

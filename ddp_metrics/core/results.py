@@ -78,7 +78,8 @@ def map_tensors(result: Any, function: Callable[[Tensor], Any]) -> Any:
 
 
 def as_torchmetrics_gives(tensor: Tensor) -> Tensor:
-    return tensor.detach().squeeze().clone() if tensor.numel() == 1 else tensor.detach().clone()
+    copy = (tensor.detach() if tensor.requires_grad else tensor).clone()
+    return copy.squeeze() if copy.ndim and copy.numel() == 1 else copy
 
 
 _started = count(1)

@@ -28,7 +28,8 @@ def widen(given: Tensor | float, device: torch.device) -> Tensor:
     if not isinstance(given, Tensor):
         return torch.scalar_tensor(given, dtype=widest_dtype(device), device=device)
     # In two steps: `to(device, dtype)` may convert on the side that has no float64, or double the bytes to be sent.
-    return transfer(given.detach() if given.requires_grad else given, device).to(widest_dtype(device))
+    moved, dtype = transfer(given.detach() if given.requires_grad else given, device), widest_dtype(device)
+    return moved if moved.dtype is dtype else moved.to(dtype)
 
 
 def transfer(given: Tensor, device: torch.device) -> Tensor:

@@ -197,6 +197,8 @@ class GrowingPart(NumberPart):
             self._refuse([self.declared.shape, self.tensor.shape])
         if self.declared.start is not None:
             self.combine(self.declared.start)
+        if self.tensor.dtype is like.dtype:
+            return
         if like.is_floating_point() or (like.dtype is torch.bool and self.declared.reduction != "sum"):
             self.tensor = self.tensor.to(like.dtype)
         elif self.tensor.is_floating_point():
