@@ -56,18 +56,27 @@ class Quantiles(BuiltInMetric):
     @formula()
     def compute(self) -> dict[str, Tensor]:
         weights = self.histogram[:NAN]
-        # A GPU's cumsum may round differently from one bucket to the next, and an empty one must never be found.
-        so_far = torch.where(weights > 0, weights.cumsum(0), 0.0).cummax(0).values
-        shares = torch.stack([widen(each, weights.device) for each in self.q]).clamp(
-            min=torch.finfo(weights.dtype).tiny
-        )
-        found = number_of(torch.searchsorted(so_far / so_far[-1], shares), weights.dtype)
+        shares = torch.stack([widen(each, weights.device) for each in self.q])
+        found = number_of(_buckets_reaching(shares, weights), weights.dtype)
         is_defined = (self.count > 0) & (self.histogram[NAN] == 0)
         return dict(zip(self._names, torch.where(is_defined, found, torch.nan).unbind(), strict=True))
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a list of them, as a line for each quantile."""
         return plot_quantiles(self.compute() if val is None else val, ax, self.name or "value", self._names)
+
+
+def _buckets_reaching(shares: Tensor, weights: Tensor) -> Tensor:
+    """For each share, the first bucket up to which that much of the weight lies."""
+    has_weight = weights > 0
+    # A GPU's cumsum may round differently from one bucket to the next, and an empty one must never be found.
+    so_far = torch.where(has_weight, weights.cumsum(0), 0.0).cummax(0).values
+    # Rounding must not break a tie. A share may be off in its last bits, as 3 * 0.1 is. Whole weights add up exactly,
+    # and others with an error that depends on the split into ranks and batches.
+    slack = torch.where((weights.frac() == 0).all(), 0.0, 1e-9 * (1 - shares)) + 1e-15
+    reached = torch.searchsorted(so_far / so_far[-1], (shares * (1 - slack)).clamp(min=torch.finfo(shares.dtype).tiny))
+    # The highest value may weigh too little to show in a sum.
+    return torch.where(shares == 1, has_weight.cumsum(0).argmax(), reached)
 
 
 def _shares_by_name(q: Any) -> dict[str, float]:

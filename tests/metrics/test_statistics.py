@@ -239,6 +239,30 @@ def test_whole_numbers_up_to_100_are_exact():
     assert list(result(Quantiles(np.arange(1, 101) / 100), torch.arange(1, 101)).values()) == list(range(1, 101))
 
 
+@pytest.mark.parametrize("weight", [0.1, 1 / 3, 0.7])
+def test_rounding_in_the_weights_does_not_break_a_tie(weight):
+    values, shares = doubles(range(1, 11)).repeat_interleave(30), [each / 10 for each in range(1, 11)]
+    for batch_size in (7, 50, 300):
+        tail = Quantiles(shares)
+        for batch in values.split(batch_size):
+            tail.update(batch, torch.full_like(batch, weight))
+        assert list(floats(tail.compute()).values()) == list(range(1, 11))
+
+
+def test_rounding_in_a_share_does_not_break_a_tie():
+    # The third is 0.30000000000000004.
+    assert list(result(Quantiles(np.linspace(0, 1, 11)[1:]), torch.arange(1, 11)).values()) == list(range(1, 11))
+    assert list(result(Quantiles([1 / 3, 2 / 3]), torch.arange(1, 4)).values()) == [1, 2]
+
+
+def test_one_token_in_trillions_breaks_a_tie():
+    assert result(Quantiles(0.5), doubles([1, 2]), doubles([1e12, 1e12 + 1])) == {"p50": 2}
+
+
+def test_the_ends_are_the_extremes_however_little_they_weigh():
+    assert result(Quantiles([0, 1]), doubles([-50, 1, 50]), doubles([1e-20, 1, 1e-20])) == {"p0": -50, "p100": 50}
+
+
 def test_quantiles_outside_their_range(backend):
     values = [9e-13, -9e-13, 5e-324, -0.0, 1.2e12, -1.2e12, 1e308, inf, -inf]
     assert median_of_each(values, backend.device) == [0, 0, 0, 0, inf, -inf, inf, inf, -inf]
