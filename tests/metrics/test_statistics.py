@@ -201,6 +201,14 @@ def test_too_little_data():
     assert by_group == approx([sqrt(2), nan, nan], nan_ok=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_shares_that_round_to_more_than_1_leave_no_weight_either(dtype):
+    shares = torch.tensor([0.5, 0.5 + torch.finfo(dtype).eps], dtype=dtype)
+    assert isnan(result(StandardDeviation(), doubles([1, 3]), shares))
+    assert result(StandardDeviation(0), doubles([1, 3]), shares * 1e-9) == approx(1)
+    assert result(StandardDeviation(), doubles([1, 3]), doubles([0.5005, 0.5005])) == approx(sqrt(1001))
+
+
 def coverage(rows, *, tokens_as_rows=False, trials=2000):
     """The share of 95% intervals that hold the true mean of 3. Half of the variance is shared within a document."""
     random, interval, covered = np.random.default_rng(0), ConfidenceInterval(), 0
