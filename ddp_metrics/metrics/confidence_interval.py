@@ -41,10 +41,13 @@ class ConfidenceInterval(MetricOfRows):
         super().__init__(**options)
         self.add_state("_tally", MomentTally(by_row=True))
 
-    @formula()
+    @formula(untransformed=("low", "high"))
     def compute(self) -> dict[str, Tensor]:
         mean, margin = self.sum[0] / self.count[0], self._z * standard_error(self)
-        return {"low": mean - margin, "mean": mean, "high": mean + margin}
+        low, high = (self._exact_member.transformed(end) for end in (mean - margin, mean + margin))
+        # A falling transform, as from a loss to a probability, swaps the ends.
+        is_swapped = low > high
+        return {"low": torch.where(is_swapped, high, low), "mean": mean, "high": torch.where(is_swapped, low, high)}
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a list of them, as a line in a band."""

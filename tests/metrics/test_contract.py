@@ -185,6 +185,8 @@ def test_results_are_snapshots_and_the_state_does_not_grow(kind):
 @every_metric
 def test_transform(kind):
     expected = [-each for each in values_of(SPECIMENS[kind].expected([[1]]))]
+    if kind == "ConfidenceInterval":
+        expected.reverse()  # Its ends stay in order.
     assert values_of(floats(fed(kind, [1], transform=torch.neg).compute())) == pytest.approx(expected, rel=1e-12)
 
 

@@ -209,6 +209,15 @@ def test_shares_that_round_to_more_than_1_leave_no_weight_either(dtype):
     assert result(StandardDeviation(), doubles([1, 3]), doubles([0.5005, 0.5005])) == approx(sqrt(1001))
 
 
+def test_a_falling_transform_keeps_the_ends_in_order():
+    values, margin = doubles([1, 3]), 1.959963984540054
+    found = result(ConfidenceInterval(transform=torch.reciprocal), values)
+    assert found == approx({"low": 1 / (2 + margin), "mean": 1 / 2, "high": 1 / (2 - margin)})
+    # An end that the transform cannot take does not spoil the other.
+    found = result(ConfidenceInterval(transform=torch.sqrt), values - 1)
+    assert found == approx({"low": nan, "mean": 1, "high": sqrt(1 + margin)}, nan_ok=True)
+
+
 def coverage(rows, *, tokens_as_rows=False, trials=2000):
     """The share of 95% intervals that hold the true mean of 3. Half of the variance is shared within a document."""
     random, interval, covered = np.random.default_rng(0), ConfidenceInterval(), 0
