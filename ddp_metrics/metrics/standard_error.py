@@ -39,7 +39,9 @@ def standard_error(metric: MetricOfRows) -> Tensor:
     shift = metric.residual / metric.count
     about_mean = (metric.squares - shift * (2 * metric.cross - shift * metric.count_squares)).clamp(min=0)
     error = (about_mean * metric.rows / (metric.rows - 1)).sqrt() / metric.count
-    return torch.where(metric.rows > 1, error, torch.nan)[0]
+    # Weights whose squares underflow would give an error of 0.
+    is_defined = (metric.rows > 1) & (metric.count_squares >= torch.finfo(error.dtype).tiny)
+    return torch.where(is_defined, error, torch.nan)[0]
 
 
 class StandardError(MetricOfRows):

@@ -218,6 +218,11 @@ def test_a_falling_transform_keeps_the_ends_in_order():
     assert found == approx({"low": nan, "mean": 1, "high": sqrt(1 + margin)}, nan_ok=True)
 
 
+def test_weights_too_small_to_square_do_not_give_an_error_of_0():
+    assert isnan(result(StandardError(), doubles([1, 3]), doubles([1e-170, 1e-170])))
+    assert result(StandardError(), doubles([1, 3]), doubles([1e-100, 1e-100])) == approx(1)
+
+
 def coverage(rows, *, tokens_as_rows=False, trials=2000):
     """The share of 95% intervals that hold the true mean of 3. Half of the variance is shared within a document."""
     random, interval, covered = np.random.default_rng(0), ConfidenceInterval(), 0
