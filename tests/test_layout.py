@@ -67,7 +67,8 @@ def test_only_sync_issues_collectives():
         module.split(".")[1]
         for module, path in FILES.items()
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.Attribute) and node.attr in collectives
+        if isinstance(node, ast.Attribute)
+        and node.attr in collectives
         # The mixin overrides the module's `all_gather`, and passes the user's own call on.
         and ast.unparse(node) != "super().all_gather"
     }

@@ -135,7 +135,8 @@ def test_by_every_route_and_after_a_resume_on_fewer_ranks(ranks, name):
     results = ranks(3, reduce_and_save, kind, arguments, batches, deadline=30)
     for _, report, everywhere in results:
         assert_all(everywhere, expected)
-        assert report == pytest.approx(expected, rel=1e-15)
+        # In a report, a metric that no rank has updated is NaN.
+        assert report == pytest.approx(expected if any(batches) else nan, rel=1e-15, nan_ok=not any(batches))
     assert ranks(2, resume, kind, arguments, results[-1][0], later, deadline=30) == [resumed] * 2
 
 

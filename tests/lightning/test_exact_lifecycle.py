@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning_utilities.core.imports import RequirementCache
 
 from ddp_metrics import MeanLoss, Total
 from ddp_metrics.lightning import ExactLogging
@@ -195,6 +196,9 @@ def test_a_key_that_has_changed_since_the_checkpoint(tmp_path):
         assert count_batches(tmp_path / "c", tmp_path / "a/2.ckpt", key_options={"reduce_fx": "max"})["number"] == 1
 
 
+@pytest.mark.skipif(
+    not RequirementCache("lightning>=2.6"), reason="after a search, Lightning 2.5.0 itself logs nothing"
+)
 def test_a_learning_rate_search_costs_no_step_its_value():
     finder = LearningRateFinder(num_training_steps=6, early_stop_threshold=None, update_attr=False)
     written = fitted(
