@@ -125,7 +125,19 @@ def _by_meeting(batches: Iterator[T], until_last: bool, roll: RollCall) -> Itera
 
 def _apart(batch: Any) -> Any:
     """A loop may take a batch to pieces, as with ``batch.pop("labels")``, and it must still be whole to be repeated."""
-    return copy(batch) if isinstance(batch, (list, MutableMapping)) else batch
+    # One level down as well, for batches such as `(inputs, labels)`. Any deeper, it would walk lists of token ids.
+    kind = type(batch)
+    if kind is dict:
+        return {key: _copied(part) for key, part in batch.items()}
+    if kind is list or kind is tuple:
+        return kind(map(_copied, batch))
+    if isinstance(batch, tuple) and hasattr(kind, "_make"):
+        return kind._make(map(_copied, batch))
+    return _copied(batch)
+
+
+def _copied(part: Any) -> Any:
+    return copy(part) if isinstance(part, (list, MutableMapping)) else part
 
 
 def _require_a_batch_everywhere(numbers: list[int], roll: RollCall) -> None:

@@ -1,4 +1,6 @@
+from collections import UserDict
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -194,6 +196,25 @@ def labels_popped(rank, kind):
 @pytest.mark.parametrize("kind", ["lists", "streams"])
 def test_a_batch_that_the_loop_takes_apart_is_repeated_whole(ranks, kind):
     assert ranks(2, labels_popped, kind) == [[0, 0, 0], [0, 1, 2]]
+
+
+class Pair(NamedTuple):
+    inputs: dict
+    source: str
+
+
+def inner_labels_popped(rank, kind):
+    popped = []
+    for pack, key in [(list, 0), (tuple, 0), (Pair._make, 0), (lambda parts: {"inputs": parts[0]}, "inputs")]:
+        batches = [pack([UserDict(labels=label), "web"]) for label in range(1 + 2 * rank)]
+        steps = lockstep(as_kind(batches, kind, rank))
+        popped.append([batch[key].pop("labels") for batch, _ in steps if type(batch) is type(batches[0])])
+    return popped
+
+
+@pytest.mark.parametrize("kind", ["lists", "streams"])
+def test_so_is_a_dict_inside_a_batch(ranks, kind):
+    assert ranks(2, inner_labels_popped, kind) == [[[0, 0, 0]] * 4, [[0, 1, 2]] * 4]
 
 
 def drawn_at_each_step(rank):
