@@ -18,7 +18,7 @@ from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.reporting.output import TerminalLine, log_line
 from ddp_metrics.reporting.readings import Reading, ReportedMetrics
 from ddp_metrics.reporting.report import Report
-from ddp_metrics.reporting.wildcards import checked_wildcards
+from ddp_metrics.reporting.wildcards import checked_wildcards, matching
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import global_rank, rank_and_size
 
@@ -115,7 +115,8 @@ class Reporter:
     def evaluating(self, metrics: Metric | MetricCollection) -> Iterator[None]:
         """Stop the clock for an evaluation. At the block's end, report `metrics` at the current step and reset them.
 
-        Use it on every rank. The report has reached the line, the writer and `on_report` when the block is left.
+        Use it on every rank. Only the updates inside the block count. The report has reached the line, the writer and
+        `on_report` when the block is left, and `metrics.last_computed` has its values.
 
         Args:
             metrics: A metric or a `MetricCollection`, with other names than those of training.
@@ -136,13 +137,16 @@ class Reporter:
         # Or they would show only once the evaluation is over.
         self._show(wait_through=inf)
         with intervals.clock_stopped():
+            # A clone of training's metrics holds whatever they had counted or loaded by then.
+            metrics.reset()
             try:
                 yield
                 reading = evaluated.start_reading({}, checks_ranks=True).read(intervals.warn)
             finally:
-                # After an exception too, or the next evaluation would count these samples twice.
                 metrics.reset()
-            self._send(intervals.report_of(reading, self._step), reading, terminal=None)
+            # Wildcards that were written for training's names would leave this line empty.
+            patterns = None if self._patterns and not matching(reading.values, self._patterns) else self._patterns
+            self._send(intervals.report_of(reading, self._step), reading, patterns, terminal=None)
             self._deliver(through=inf)
 
     def _check_apart_from_training(self, evaluated: ReportedMetrics) -> None:
@@ -196,14 +200,14 @@ class Reporter:
 
     def _show(self, wait_through: float = -1) -> None:
         for report, reading in self._intervals.finished(wait_through):
-            self._send(report, reading, self._terminal)
+            self._send(report, reading, self._patterns, self._terminal)
 
-    def _send(self, report: Report, reading: Reading, terminal: TerminalLine | None) -> None:
+    def _send(self, report: Report, reading: Reading, show: list[str] | None, terminal: TerminalLine | None) -> None:
         if self._on_report is not None:
             self._undelivered.append(report)
         if not report.is_main:
             return
-        line = line_of(report, reading, self._total, self._patterns)
+        line = line_of(report, reading, self._total, show)
         if terminal is None:
             log_line(line.fields)
         else:

@@ -257,6 +257,43 @@ def test_a_failed_evaluation_leaks_nothing_into_the_next():
     assert Run(MeanLoss(), loop, every=1).written == [(0, {"val": 1})]
 
 
+def evaluate_with_a_late_clone(rank):
+    metrics = MetricCollection({"loss": MeanLoss(), "seen": dm.Total(), "stock": torchmetrics.MeanMetric()})
+    metrics.update(9.0, 100)
+    val_metrics = metrics.clone(prefix="val/")
+
+    def loop(reporter):
+        with reporter.evaluating(val_metrics):
+            val_metrics.update(1.0, 100)
+
+    (report,) = Run(metrics, loop, every=10).reports
+    return report.values, val_metrics.last_computed, metrics.compute()["loss"]
+
+
+def test_an_evaluation_counts_only_what_its_block_adds(ranks):
+    evaluated = {"val/loss": 1, "val/seen": 200, "val/stock": 1}
+    assert ranks(2, evaluate_with_a_late_clone) == [(evaluated, evaluated, 9)] * 2
+
+
+@pytest.mark.parametrize(
+    ("show", "lines"),
+    [
+        ("loss", [["step 0", "val/error 1", "val/loss 1"], ["step 1", "loss 1"]]),
+        ("val/loss", [["step 0", "val/loss 1"], ["step 1"]]),
+        ([], [["step 0"], ["step 1"]]),
+    ],
+)
+def test_an_evaluation_that_show_does_not_mention_is_shown_whole(show, lines):
+    metrics = MetricCollection({"error": MeanLoss(), "loss": MeanLoss()})
+
+    def loop(reporter):
+        with reporter.evaluating(val_metrics := metrics.clone(prefix="val/")):
+            val_metrics.update(1.0)
+        train(metrics, [1])(reporter)
+
+    assert Run(metrics, loop, every=1, show=show).lines == lines
+
+
 def evaluate_alone(rank):
     with Reporter(MeanLoss(), every=1) as reporter:
         if rank == 0:
