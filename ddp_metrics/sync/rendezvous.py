@@ -18,6 +18,8 @@ _LONGEST_IN_PLACE: Final = 1 << 16
 _ELSEWHERE: Final = "\1"
 _FIRST, _WELCOME = "first", "welcome"
 _PARTING_SECONDS: Final = 10.0
+# Up to this many, the log is as quick to read as the counter, and the last to arrive saves a round trip.
+_FEW_RANKS: Final = 8
 
 Decide = Callable[[dict[int, str]], str]
 
@@ -42,8 +44,8 @@ class Rendezvous:
     """Each rank hands in one line, and all get the verdict that the last to arrive draws from those lines.
 
     The round's log of arrivals and withdrawals is the only truth: the round is complete at the first moment when all
-    are present. The counter merely spares all but the last rank from reading the log. A withdrawal does not end the
-    round, so the ranks stay in step however often one of them times out.
+    are present. In a large group, a counter spares all but the last rank from reading the log. A withdrawal does not
+    end the round, so the ranks stay in step however often one of them times out.
     """
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
@@ -67,19 +69,24 @@ class Rendezvous:
         verdict = None
         try:
             self._store.append(log, f"{self._rank} {self._shortened(line, 'line')}\n")
-            arrivals = self._store.add(counter, 1)
-            verdict = self._conclude(decide)[0] if arrivals >= self._size else None
-            if arrivals == 1:
+            if self._size <= _FEW_RANKS:
+                verdict, present = self._conclude(decide)
+                is_first = next(iter(present)) == self._rank
+            else:
+                arrivals = self._store.add(counter, 1)
+                verdict = self._conclude(decide)[0] if arrivals >= self._size else None
+                is_first = arrivals == 1
+            if is_first:
                 self._wipe(self._round + 2)
             if verdict is None:
-                verdict = self._wait_patiently(verdict_key, limits, lambda: self._conclude(decide)[1])
+                verdict = self._wait_patiently(verdict_key, limits, lambda: self._absent(self._conclude(decide)[1]))
         finally:
             # Also after an interrupt: a rank that has left must not count as present.
             if verdict is None:
                 self._store.append(log, f"{self._rank}\n")
-                verdict, absent = self._conclude(decide)
+                verdict, present = self._conclude(decide)
         if verdict is None:
-            raise Absent(absent)
+            raise Absent(self._absent(present))
         if self._long_keys:
             self._drop_long_values()
         self._round += 1
@@ -138,14 +145,14 @@ class Rendezvous:
         self._store.multi_set([log, counter], ["", "0"])
         self._store.delete_key(verdict_key)
 
-    def _conclude(self, decide: Decide) -> tuple[str | None, list[int]]:
-        """Publish and return the verdict if the round is complete, else name the absent ranks."""
+    def _conclude(self, decide: Decide) -> tuple[str | None, dict[int, str]]:
+        """Publish and return the verdict if the round is complete. With it come the lines, in order of arrival."""
         log, _, verdict_key = _keys(self._round)
         if len(present := self._replay(log)) < self._size:
-            return None, self._absent(present)
+            return None, present
         verdict = decide({rank: self._in_full(line) for rank, line in present.items()})
         self._store.set(verdict_key, self._shortened(verdict, "verdict"))
-        return verdict, []
+        return verdict, present
 
     def _replay(self, log: str) -> dict[int, str]:
         """The lines of the ranks that are present now, or were at the first moment when all were."""

@@ -26,6 +26,14 @@ def in_threads(size, function):
         return list(threads.map(function, range(size), timeout=60))
 
 
+@pytest.fixture(autouse=True, params=["few ranks", "many ranks"])
+def counts_arrivals(request, monkeypatch):
+    """Small and large groups find their last rank in different ways, and both must hold at any size."""
+    is_many = request.param == "many ranks"
+    monkeypatch.setattr("ddp_metrics.sync.rendezvous._FEW_RANKS", 0 if is_many else 32)
+    return is_many
+
+
 @pytest.fixture(params=["tcp", "file", "hash"])
 def connect(request, tmp_path):
     server = host_store() if request.param == "tcp" else dist.HashStore()
@@ -127,7 +135,7 @@ class Counting:
 
 
 @pytest.mark.parametrize("size", [2, 32])
-def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size):
+def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size, counts_arrivals):
     server = host_store()
 
     def run(rank):
@@ -140,7 +148,13 @@ def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size):
 
     firsts, seconds = zip(*in_threads(size, run), strict=True)
     # The first to arrive clears a slot, with two more.
-    assert sorted(seconds) == [4] * (size - 1) + [6]
+    if counts_arrivals:
+        assert sorted(seconds) == [4] * (size - 1) + [6]
+    else:
+        # Any rank that finds the log complete needs one fewer, and at least one does.
+        assert [count > 4 for count in sorted(seconds)] == [False] * (size - 1) + [True]
+        assert {3, 5} & {*seconds}
+        assert max(seconds) <= 6
     # The first meeting also clears away what an earlier group has left.
     assert max(firsts) <= 30
 
