@@ -5,6 +5,7 @@ from copy import copy
 from itertools import count, islice
 from typing import Any, Final, Literal, TypeVar
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_metrics.inputs import describe
@@ -137,7 +138,8 @@ def _apart(batch: Any) -> Any:
 
 
 def _copied(part: Any) -> Any:
-    return copy(part) if isinstance(part, (list, MutableMapping)) else part
+    # Most parts are tensors, and asking an abstract class is slow.
+    return copy(part) if type(part) is not Tensor and isinstance(part, (list, MutableMapping)) else part
 
 
 def _require_a_batch_everywhere(numbers: list[int], roll: RollCall) -> None:
