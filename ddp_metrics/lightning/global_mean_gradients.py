@@ -22,6 +22,9 @@ class GlobalMeanGradients(Callback):
     `training_step` returns its usual mean loss, which must have that one denominator. List this callback before any
     that reads gradients in `on_before_optimizer_step`.
 
+    Args:
+        count: A function that gives a batch's number of targets, which is the denominator of its loss.
+
     >>> callback = GlobalMeanGradients(lambda batch: (batch["labels"] != -100).sum())
     """
 

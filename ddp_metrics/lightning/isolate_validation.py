@@ -22,6 +22,9 @@ class IsolateValidation(Callback):
     Around each validation it restores the generators that `isolated_rng` does, those of the training loaders, those
     that are attributes of the model or the data module, and any given here.
 
+    Args:
+        generators: Further generators of torch, NumPy or Python to restore.
+
     >>> callback = IsolateValidation()
     """
 

@@ -19,6 +19,10 @@ class StepReport(Callback):
     A report resets the metrics, except the running ones, so they must not also go to `self.log`. Values are logged at
     the number of optimizer steps done, or of batches under manual optimization, and the remainder when training ends.
 
+    Args:
+        metrics: The name of the module's attribute that holds a metric or a collection.
+        every: The number of steps between two reports.
+
     >>> callback = StepReport("step_metrics", every=50)
     """
 

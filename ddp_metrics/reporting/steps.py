@@ -8,6 +8,11 @@ from ddp_metrics.inputs import whole_number
 def optimizer_steps(batches: Sized | int, accumulation: int = 1, epochs: int = 1) -> int:
     """The number of optimizer steps, from this rank's loader or its length. Each epoch's short last window counts.
 
+    Args:
+        batches: This rank's loader, or its number of batches.
+        accumulation: The micro-batches in one optimizer step.
+        epochs: The number of passes over the loader.
+
     >>> optimizer_steps(389_946, accumulation=64)
     6093
     """
