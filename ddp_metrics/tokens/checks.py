@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ddp_metrics.inputs import dense, describe, integer_tensor, replicated_value, whole_number
@@ -49,6 +50,14 @@ def checked_tokens(logits: Tensor, target: Tensor) -> Tokens:
     if logits.device != target.device:
         raise ValueError(f"The logits are on {logits.device} but `target` is on {target.device}. Move it there.")
     return Tokens(logits, target, shard)
+
+
+def ranks_with_these_tokens(logits: Any) -> list[list[int]]:
+    """This rank and its neighbours, along each dimension of a DTensor's mesh that does not split the tokens."""
+    if not hasattr(logits, "placements"):
+        return []
+    axes = [axis for axis, split in enumerate(_split_dimensions(logits)) if split in (None, logits.ndim - 1)]
+    return [dist.get_process_group_ranks(logits.device_mesh.get_group(axis)) for axis in axes]
 
 
 def checked_ignore_index(given: object) -> int | None:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ddp_metrics.core.built_in import BuiltInMember, BuiltInMetric, checked_first
 from ddp_metrics.core.exact_member import ExactMember
+from ddp_metrics.core.results import Snapshot
 from ddp_metrics.state.tally import Commit, Tally
-from ddp_metrics.tokens.checks import checked_ignore_index
+from ddp_metrics.sync.groups import global_ranks_of
+from ddp_metrics.tokens.checks import checked_ignore_index, ranks_with_these_tokens
 from ddp_metrics.tokens.shared_pass import SharedPass
 
 
@@ -44,6 +49,8 @@ class HitTally(TokenTally):
 
 class TokenMember(BuiltInMember):
     tally: TokenTally
+    _ranks_with_its_tokens: Sequence[Sequence[int]] = ()
+    _has_warned = False
 
     def plan_update(self, args: Sequence[Any], kwargs: Mapping[str, Any], shared: list[Any]) -> Callable[[], Commit]:
         given = {**dict(zip(("preds", "target"), args, strict=False)), **kwargs}
@@ -61,12 +68,33 @@ class TokenMember(BuiltInMember):
             shared.append(joined := SharedPass(logits, target))
         statistic, ignore_index = self.tally.statistic, checked_ignore_index(self.metric.ignore_index)
         joined.want(statistic, ignore_index)
+        if ranks := ranks_with_these_tokens(logits):
+            self._ranks_with_its_tokens = ranks
 
         def prepare() -> Commit:
             values, mask = joined.result(statistic, ignore_index)
             return self.bundle.prepare(self.tally.terms(values), mask)
 
         return prepare
+
+    def snapshot(self) -> Snapshot:
+        # Here, since an update may be compiled, and the group may change after it.
+        if not is_compiling() and self._ranks_with_its_tokens and not self._has_warned:
+            self._warn_of_copies()
+        return super().snapshot()
+
+    def _warn_of_copies(self) -> None:
+        if (route := self.route()) is None or route.gather is not None:
+            return
+        reduced = set(global_ranks_of(route.group))
+        if (copies := prod(max(1, len(reduced.intersection(each))) for each in self._ranks_with_its_tokens)) > 1:
+            self._has_warned = True
+            warnings.warn(
+                f"{type(self.metric).__name__} adds up over ranks that share its logits, so its totals count each "
+                f"token {copies} times. Give it the data-parallel `process_group`, such as `mesh.get_group('dp')`, or "
+                "`sync_on_compute=False` if there is no data parallelism.",
+                stacklevel=2,
+            )
 
 
 class TokenMetric(BuiltInMetric):

@@ -1,6 +1,7 @@
 """Logits that are sharded over the vocabulary, on real ranks."""
 
 import os
+import warnings
 from math import log
 
 import pytest
@@ -91,6 +92,33 @@ def test_tensor_beside_data_parallelism(ranks):
     logits, target = batch()
     expected = pytest.approx(expected_five(logits[:, :-1], target[:, 1:]), rel=1e-6), 2 * 4 + 2 * 1
     assert ranks(4, beside_data_parallelism) == [[expected] * 4] * 4
+
+
+def counted(rank, is_compiled):
+    mesh, (logits, target), found = line(), batch(), []
+    alone = init_device_mesh("cpu", (2, 1)).get_group(1)
+    cases = [
+        (split(logits, mesh), {}),
+        (split(logits, mesh, Replicate()), {}),
+        (split(logits, mesh), {"process_group": alone}),
+        (split(logits, mesh), {"sync_on_compute": False}),
+        (logits, {}),
+    ]
+    for preds, options in cases:
+        torch._dynamo.reset()
+        metric = TokenLoss(**options)
+        update = lambda preds, target: metric.update(preds, target)  # noqa: B023, E731
+        (torch.compile(update, backend="eager", fullgraph=True) if is_compiled else update)(preds, target)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            counts = [metric.totals().count.item() for _ in range(2)]
+        found.append((counts[1] / (target != -100).sum().item(), ["token 2 times" in str(w.message) for w in caught]))
+    return found
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_totals_over_ranks_that_share_the_logits_warn_once(ranks, is_compiled):
+    assert ranks(2, counted, is_compiled) == [[(2, [True]), (2, [True]), (1, []), (1, []), (2, [])]] * 2
 
 
 def from_a_parallel_head(rank):
