@@ -5,9 +5,11 @@ from math import exp
 from pathlib import Path
 
 import pytest
+import transformers
+from packaging.version import Version
 
 from ddp_metrics.huggingface import track
-from tests.huggingface.setups import close_to, llama, ours, right_values, text, trainer_for, training_logs
+from tests.huggingface.setups import close_to, llama, ours, right_values, text, trainer_for, training_logs, world_size
 
 # Written once, and never again: it stands for users' files.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1" / "trainer_state.json"
@@ -15,7 +17,7 @@ VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1" / "trainer_stat
 
 def train(folder, is_tracked=True, resume_from=None, **options):
     """Saves after each of 4 steps, and logs after the last."""
-    schedule = {"logging_steps": 4, "save_strategy": "steps", "save_steps": 1}
+    schedule = {"logging_steps": 4, "save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
     trainer = trainer_for(llama(), folder, text(32), **schedule, **options)
     if is_tracked:
         track(trainer)
@@ -28,8 +30,9 @@ def state_file(folder, step):
 
 
 def resume(folder):
-    # On the CPU, the Trainer loads an optimizer on several ranks to a device "cpu:0", which torch refuses.
-    (folder / "checkpoint-3" / "optimizer.pt").unlink(missing_ok=True)
+    if world_size() > 1 and Version(transformers.__version__) < Version("5.27.1"):
+        # On several CPU ranks, 5.17 loads the optimizer to a device "cpu:0", which torch refuses. 5.27.1 does not.
+        (folder / "checkpoint-3" / "optimizer.pt").unlink(missing_ok=True)
     return train(folder, resume_from=3)
 
 
