@@ -52,24 +52,22 @@ class AlignmentFinder:
             return
         if forward.loss is None:
             if inputs is not None and inputs.shape == labels.shape and self._inferred is not Alignment.SAME_PLACE:
-                self._check_against_inputs(transfer(inputs, labels.device), labels)
+                self._check_against_inputs(inputs, labels)
         elif not (forward.has_auxiliary_loss and self._inferred):
-            self._check_against_loss(forward.loss, forward.loss_divisor, logits, labels)
+            self._check_against_loss(forward.loss, forward.loss_divisor, logits, labels, inputs)
 
     def _check_against_inputs(self, inputs: Tensor, labels: Tensor) -> None:
         """A loss of the user's may go with labels that the dataset has shifted already."""
         self._checks_left -= 1
-        counts = labels != IGNORED
-        # A row's last label has no next input.
-        has_next = counts[:, :-1] & counts[:, 1:]
-        same, following = (labels == inputs)[:, :-1], labels[:, :-1] == inputs[:, 1:]
-        are_inputs, are_next = torch.stack([(each | ~has_next).all() for each in (same, following)]).tolist()
+        are_inputs, are_next = _compared(inputs, labels)
         if are_next and not are_inputs:
             self.current = Alignment.SAME_PLACE
         if not (are_next and are_inputs):
             self._checks_left = 0
 
-    def _check_against_loss(self, loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor) -> None:
+    def _check_against_loss(
+        self, loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor, inputs: Tensor | None
+    ) -> None:
         self._checks_left -= 1
         candidates = [Alignment.NEXT, Alignment.SAME_PLACE]
         if logits.shape[1] > labels.shape[1] and not self._has_virtual_tokens:
@@ -83,10 +81,30 @@ class AlignmentFinder:
             self.current, self._checks_left = self._inferred, 0
             self._warn_unconfirmed()
             return
-        if len(matches) == 1 and self.current in (None, *matches):
+        if len(matches) == 1 and (self._inferred is None or self.current in matches):
             self._checks_left = 0
+        if len(matches) > 1 and Alignment.SAME_PLACE in matches:
+            self._break_tie(inputs, labels)
         if self.current not in matches:
             self.current = matches[0]
+
+    def _break_tie(self, inputs: Tensor | None, labels: Tensor) -> None:
+        """An untrained model has much the same loss either way, and one in 16 bits does not show the difference."""
+        if self._inferred is Alignment.SAME_PLACE:
+            return
+        if inputs is not None and inputs.shape == labels.shape:
+            are_inputs, are_next = _compared(inputs, labels)
+            if self._inferred is None:
+                # A model that shifts is given its own inputs as labels.
+                self.current = Alignment.NEXT if are_inputs else Alignment.SAME_PLACE
+            elif are_next and not are_inputs:
+                self.current = Alignment.SAME_PLACE
+        elif self._inferred is None:
+            self._notices.warn(
+                "tied",
+                "The model's loss fits its labels whether they are shifted or not, and nothing else tells which is "
+                "meant, so the token metrics from track() may be wrong. Pass `shift`.",
+            )
 
     def _warn_unconfirmed(self) -> None:
         if self._inferred is not None:
@@ -96,6 +114,16 @@ class AlignmentFinder:
                 f"logs that cross-entropy for every label of 0 or more, with `shift={self._inferred is Alignment.NEXT}`"
                 " as the model's class suggests. Pass `shift` to confirm or change that.",
             )
+
+
+def _compared(inputs: Tensor, labels: Tensor) -> tuple[bool, bool]:
+    """Whether the labels are the inputs at the same places, and whether they are those at the next."""
+    inputs, counts = transfer(inputs, labels.device), labels != IGNORED
+    # A row's last label has no next input.
+    has_next = counts[:, :-1] & counts[:, 1:]
+    same, following = (labels == inputs) | ~counts, (labels[:, :-1] == inputs[:, 1:]) | ~has_next
+    are_inputs, are_next = torch.stack([same.all(), following.all()]).tolist()
+    return are_inputs, are_next
 
 
 def _errors(

@@ -226,6 +226,60 @@ def test_a_first_batch_with_no_targets_does_not_settle_the_shift(tmp_path):
         assert ours(trainer.evaluate(samples)) == close_to(right_values(trainer.model, samples, False, "eval_"))
 
 
+class Untrained(Bigrams):
+    """Its loss is nearly the same with and without the shift, and has too few digits to tell."""
+
+    def __init__(self, shift):
+        super().__init__()
+        self.shift, self.table.weight.data = shift, (self.table.weight.data / 100).bfloat16()
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        logits = self.table(input_ids)
+        if labels is None:
+            return {"logits": logits}
+        paired = logits[:, :-1] if self.shift else logits
+        return {"loss": cross_entropy(paired.mT, labels[:, int(self.shift) :]), "logits": logits}
+
+
+def untrained_llama():
+    model = llama(Unshifted)
+    model.lm_head.weight.data /= 100
+    return model.bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("build", "labels"),
+    [
+        (lambda: Untrained(True), "same"),
+        (lambda: Untrained(False), "next"),
+        (lambda: Untrained(False), "masked"),
+        (untrained_llama, "next"),
+    ],
+)
+def test_where_the_loss_fits_both_ways_the_labels_decide(tmp_path, build, labels):
+    for seed in range(4):
+        trainer, samples = trainer_for(build(), tmp_path), text(20, seed, labels)
+        track(trainer)
+        with warns():
+            found = trainer.evaluate(samples)["eval_target_tokens"]
+        assert found == right_values(trainer.model, samples, labels == "same")["target_tokens"]
+
+
+class WithOtherInputs(Untrained):
+    def forward(self, tokens, labels=None):
+        return super().forward(tokens, labels=labels)
+
+
+def test_a_loss_that_fits_both_ways_with_nothing_else_to_go_by_warns(tmp_path):
+    def collator(samples):
+        return {"tokens": padded(samples)["input_ids"], "labels": padded(samples)["labels"]}
+
+    trainer = trainer_for(WithOtherInputs(True), tmp_path, **collated(collator))
+    track(trainer)
+    with warns("whether they are shifted or not"):
+        trainer.evaluate(text(5))
+
+
 def test_a_loss_near_zero_still_confirms_the_shift(tmp_path):
     model, samples = Bigrams(), [{"input_ids": [3, 4, 5, 6], "labels": [3, 4, 5, 6]}]
     model.table.weight.data += 14 * torch.eye(VOCABULARY).roll(1, 1)
