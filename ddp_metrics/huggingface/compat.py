@@ -6,7 +6,7 @@ listed in `_METHODS` and `_FIELDS`, so that a transformers without it is refused
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Container, Mapping, Sized
 from functools import partial, update_wrapper
 from itertools import takewhile
 from operator import attrgetter
@@ -23,6 +23,7 @@ try:
     from accelerate.utils import find_batch_size
     from transformers import PreTrainedModel, TrainerCallback
     from transformers import Trainer as Trainer
+    from transformers.trainer_utils import default_compute_objective
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "ddp_metrics.huggingface needs transformers and Accelerate: `pip install transformers accelerate`.",
@@ -197,6 +198,16 @@ def repeats_a_neighbour(trainer: Trainer, *, has_shift_labels: bool) -> bool:
     """Whether a lower rank has the same tokens. Context parallelism adds `shift_labels` where it splits a batch."""
     copies = trainer.get_tp_size() if has_shift_labels else ranks_with_one_batch(trainer)
     return bool(trainer.args.process_index % copies)
+
+
+def keep_out_of_the_default_objective(trainer: Trainer, keys: Container[str]) -> None:
+    """`hyperparameter_search` goes by the loss only if there is no other metric, and else by the sum of the others."""
+    if getattr(trainer, "compute_objective", None) is default_compute_objective:
+        trainer.compute_objective = partial(_objective_without, keys)
+
+
+def _objective_without(keys: Container[str], metrics: dict[str, float]) -> float:
+    return default_compute_objective({key: each for key, each in metrics.items() if key not in keys})
 
 
 # Accelerate's loaders.

@@ -35,6 +35,7 @@ class TrackedRun:
         self._evaluation: _Evaluation | None = None
         self._is_in_step = self._is_in_stray_prediction = self._has_scored = False
         self._added: dict[str, float] = {}
+        self._evaluation_keys: set[str] = set()
         self.use_shift(shift)
         self._prefer_low_perplexity()
 
@@ -56,6 +57,7 @@ class TrackedRun:
     def training_starts(self, saved: object) -> None:
         self._interval.start_from(saved, self._trainer.state.global_step)
         self._prefer_low_perplexity()
+        compat.keep_out_of_the_default_objective(self._trainer, self._evaluation_keys)
         self._follow_the_model()
 
     def training_step(self, call: Callable[[], T], model: Module, batch: object) -> T:
@@ -83,6 +85,7 @@ class TrackedRun:
         finally:
             self._evaluation, self._is_in_step = outer
         self._insert(output.metrics, {f"{prefix}_{name}": each for name, each in evaluation.means.take().items()})
+        self._evaluation_keys.update(self._added)
         return output
 
     def interval_ends(self) -> dict[str, float]:

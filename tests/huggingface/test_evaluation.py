@@ -2,6 +2,8 @@
 
 import pytest
 from transformers import DataCollatorWithFlattening, EarlyStoppingCallback, TrainerCallback
+from transformers.hyperparameter_search import ALL_HYPERPARAMETER_SEARCH_BACKENDS
+from transformers.trainer_utils import HPSearchBackend
 
 from ddp_metrics.huggingface import track
 from tests.huggingface.setups import (
@@ -143,3 +145,31 @@ def test_a_higher_accuracy_stays_better(tmp_path):
     with warns():
         track(trainer)
     assert trainer.args.greater_is_better
+
+
+class OneTrial:
+    """A backend of `hyperparameter_search` that does for one trial what those of Optuna and Ray do."""
+
+    def ensure_available(self):
+        pass
+
+    def run(self, trainer, n_trials, direction):
+        trainer.train()
+        metrics = trainer.evaluate()
+        return trainer.compute_objective(metrics), metrics
+
+
+@pytest.mark.parametrize(
+    ("parts", "objective", "key"),
+    [
+        ({}, None, "eval_loss"),
+        ({"compute_metrics": lambda _: {"score": 3.0}}, None, "eval_score"),
+        ({}, lambda metrics: metrics["eval_perplexity"], "eval_perplexity"),
+    ],
+)
+def test_the_objective_of_a_search_is_the_same_as_without_tracking(tmp_path, monkeypatch, parts, objective, key):
+    monkeypatch.setitem(ALL_HYPERPARAMETER_SEARCH_BACKENDS, HPSearchBackend.OPTUNA, OneTrial)
+    trainer = trainer_for(None, tmp_path, text(8), text(3), parts={"model_init": lambda: llama(), **parts})
+    track(trainer)
+    found, metrics = trainer.hyperparameter_search(lambda _: {}, objective, backend="optuna")
+    assert found == metrics[key]
