@@ -177,6 +177,17 @@ class _Connection(TrainerCallback):
             del saved[_CHECKPOINT_KEY]
 
 
+def is_inside_a_step(trainer: Trainer) -> bool:
+    """Whether the caller runs inside a step or an evaluation, which it is then too late to shadow."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_step = frame.f_code.co_name in ("training_step", "prediction_step", "evaluation_loop")
+        if is_step and frame.f_locals.get("self") is trainer:
+            return True
+        frame = frame.f_back
+    return False
+
+
 def step_gave_a_loss(result: object) -> bool:
     """From what `training_step` or `prediction_step` returned."""
     return (result[0] if isinstance(result, tuple) else result) is not None
@@ -189,6 +200,16 @@ def best_model_goes_by(trainer: Trainer, name: str) -> bool:
     return (trainer.args.metric_for_best_model or "").removeprefix("eval_") in keys
 
 
+def keep_out_of_the_default_objective(trainer: Trainer, keys: Container[str]) -> None:
+    """`hyperparameter_search` goes by the loss only if there is no other metric, and else by the sum of the others."""
+    if getattr(trainer, "compute_objective", None) is default_compute_objective:
+        trainer.compute_objective = partial(_objective_without, keys)
+
+
+def _objective_without(keys: Container[str], metrics: dict[str, float]) -> float:
+    return default_compute_objective({key: each for key, each in metrics.items() if key not in keys})
+
+
 def ranks_with_one_batch(trainer: Trainer) -> int:
     """How many neighbouring ranks the loader gives the same batch, for tensor and context parallelism."""
     return trainer.get_tp_size() * trainer.get_cp_size()
@@ -198,16 +219,6 @@ def repeats_a_neighbour(trainer: Trainer, *, has_shift_labels: bool) -> bool:
     """Whether a lower rank has the same tokens. Context parallelism adds `shift_labels` where it splits a batch."""
     copies = trainer.get_tp_size() if has_shift_labels else ranks_with_one_batch(trainer)
     return bool(trainer.args.process_index % copies)
-
-
-def keep_out_of_the_default_objective(trainer: Trainer, keys: Container[str]) -> None:
-    """`hyperparameter_search` goes by the loss only if there is no other metric, and else by the sum of the others."""
-    if getattr(trainer, "compute_objective", None) is default_compute_objective:
-        trainer.compute_objective = partial(_objective_without, keys)
-
-
-def _objective_without(keys: Container[str], metrics: dict[str, float]) -> float:
-    return default_compute_objective({key: each for key, each in metrics.items() if key not in keys})
 
 
 # Accelerate's loaders.

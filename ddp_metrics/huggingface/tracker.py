@@ -96,6 +96,11 @@ def track(trainer: compat.Trainer, shift: bool | None = None) -> Tracker:
                 f"The Trainer runs on {trainer.args.world_size} processes that are not those of torch.distributed's "
                 "default group, as on TPUs, so track() cannot add up over them."
             )
+        if compat.is_inside_a_step(trainer):
+            raise RuntimeError(
+                "track() was first called inside a step, which it is too late to count. Call `track(trainer)` before "
+                "`train()`, `evaluate()` or `predict()`. Inside a step, it then returns the same tracker."
+            )
         run = TrackedRun(trainer, shift)
         compat.connect(trainer, run)
         vars(trainer)[_ATTRIBUTE] = run, Tracker(run.add)

@@ -183,6 +183,13 @@ def test_a_failed_evaluation_leaves_nothing_behind(tmp_path):
     assert ours(trainer.evaluate(text(3, 1))) == close_to(right_values(llama(), text(3, 1), prefix="eval_"))
 
 
+@pytest.mark.parametrize("call", ["train", "evaluate"])
+def test_a_first_call_inside_a_step_is_refused(tmp_path, call):
+    trainer = trainer_for(llama(), tmp_path, text(8), text(3), kind=Logging)
+    with pytest.raises(RuntimeError, match="first called inside a step"):
+        getattr(trainer, call)()
+
+
 def test_bad_arguments(tmp_path):
     trainer = trainer_for(llama(), tmp_path)
     with pytest.raises(TypeError, match=r"a built transformers\.Trainer"):
