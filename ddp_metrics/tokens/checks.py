@@ -66,7 +66,8 @@ def checked_ignore_index(given: object) -> int | None:
 
 def _split_dimensions(given: Any) -> list[int | None]:
     """For each dimension of a DTensor's mesh, the dimension of the tensor that it splits."""
-    return [each.dim % given.ndim if hasattr(each, "dim") else None for each in given.placements]
+    # Not by `hasattr`, which the compiler of torch 2.8 cannot trace for a placement.
+    return [None if each.is_replicate() or each.is_partial() else each.dim % given.ndim for each in given.placements]
 
 
 def _shard_of(logits: Any) -> Shard | None:
@@ -75,7 +76,7 @@ def _shard_of(logits: Any) -> Shard | None:
     axes = [axis for axis, split in enumerate(_split_dimensions(logits)) if split == logits.ndim - 1]
     if not axes:
         return None
-    is_strided = hasattr(logits.placements[axes[0]], "split_factor")
+    is_strided = type(logits.placements[axes[0]]).__name__ == "_StridedShard"
     if len(axes) > 1 or is_strided or any(each.is_partial() for each in logits.placements):
         raise ValueError(
             f"The logits are a DTensor placed as {logits.placements}. Their vocabulary must be split into consecutive "
@@ -84,7 +85,7 @@ def _shard_of(logits: Any) -> Shard | None:
     mesh, vocabulary = logits.device_mesh, logits.shape[-1]
     # As `torch.chunk` splits, so the last parts may be short or empty.
     width = -(-vocabulary // mesh.size(axes[0]))
-    start = min(mesh.get_local_rank(axes[0]) * width, vocabulary)
+    start = min(mesh.get_coordinate()[axes[0]] * width, vocabulary)
     return Shard(mesh.get_group(axes[0]), vocabulary, start, min(start + width, vocabulary))
 
 
