@@ -15,8 +15,11 @@ def tables_in(folder):
     return {table["title"]: table for table in json.loads((folder / "results.json").read_text())["tables"]}
 
 
+@pytest.mark.sweep
 def test_the_whole_suite(tmp_path):
-    output = python("-m", "benchmarks", "--tiny", "--output", tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    output = python(
+        "-m", "benchmarks", "--tiny", "--output", tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, deadline=600
+    ).stdout
     tables = tables_in(tmp_path)
     assert len(tables) == 36
     assert all(title in output for title in tables)

@@ -43,6 +43,7 @@ def verdicts_in(folder):
     return dict(re.findall(r"^(.+?) +\d+ s  (.*)", (folder / "summary.txt").read_text(), re.M))
 
 
+@pytest.mark.sweep
 def test_a_rehearsal_of_all_gpu_tests_and_benchmarks(tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)
