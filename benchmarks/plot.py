@@ -20,7 +20,7 @@ def save_plot(tables: list[Table], caption: str, path: Path) -> None:
         colours = ["#1b6ca8" if name.startswith(OURS) else "#b0b0b0" for name in table.timings]
         bars = ax.barh(list(table.timings), medians, xerr=spread, color=colours)
         ax.bar_label(bars, list(map(duration, medians)), padding=4, fontsize=9)
-        ax.set_title(table.title, fontsize=10, loc="left")
+        ax.set_title(fill(table.title, 70), fontsize=10, loc="left")
         ax.set_ylim(max(len(medians), 4) - 0.4, -0.6)
         ax.margins(x=0.2)
         ax.set_xticks([])
