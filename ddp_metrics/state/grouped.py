@@ -104,9 +104,7 @@ class GroupedTally(Tally):
 
     def _checked_ids(self, group: Any, shape: torch.Size) -> int | Tensor:
         if group is None:
-            raise TypeError(
-                "This metric has groups, so an update needs `group=`. A `group` is an id, a name, or one for each sample."
-            )
+            raise TypeError("This metric's update needs `group=`. A `group` is an id, a name, or one for each sample.")
         if isinstance(group, str):
             return self._id_of_name(group)
         if isinstance(group, (int, Integral)):
