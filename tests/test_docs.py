@@ -66,9 +66,5 @@ def test_every_public_name_is_in_the_reference():
 
 def test_every_public_name_has_an_example_and_describes_its_arguments():
     assert [name for name, each in PUBLIC.items() if ">>> " not in each.__doc__] == []
-    # `track` builds a `Tracker`, and the other two take no argument.
-    assert {name for name, each in PUBLIC.items() if "Args:" not in each.__doc__} == {
-        "Tracker",
-        "ExactLogging",
-        "MetricCheckpoint",
-    }
+    take_none = {"ExactLogging", "MetricCheckpoint"}
+    assert {name for name, each in PUBLIC.items() if "Args:" not in each.__doc__} == take_none
