@@ -29,6 +29,7 @@ def test_the_whole_suite(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.sweep
 def test_under_torchrun_one_rank_really_issues_the_collective(tmp_path):
     python(*torchrun(1), "-m", "benchmarks", "--tiny", "--only", "sync", "--output", tmp_path)
     for title, table in tables_in(tmp_path).items():

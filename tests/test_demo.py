@@ -25,6 +25,7 @@ def test_it_starts_its_own_ranks_from_any_folder_and_writes_no_file(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.sweep
 def test_it_joins_torchrun_and_reads_any_bytes(tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(256)) * 2)
     output = python(*torchrun(3), "-m", "ddp_metrics.demo", "--text", tmp_path / "bytes", "--steps", 20).stdout
@@ -32,6 +33,7 @@ def test_it_joins_torchrun_and_reads_any_bytes(tmp_path):
     assert output.count("agrees with") == 1
 
 
+@pytest.mark.sweep
 def test_it_runs_through_the_kernels_in_the_interpreter():
     pytest.importorskip("triton")
     output = python("-m", "ddp_metrics.demo", "--steps", 2, env=INTERPRETED).stdout
@@ -39,6 +41,7 @@ def test_it_runs_through_the_kernels_in_the_interpreter():
     assert "agrees with" in output
 
 
+@pytest.mark.sweep
 def test_it_fails_if_plain_torch_stands_in_for_the_interpreter():
     environment = {**INTERPRETED, "DDP_METRICS_PLAIN_TORCH": "1"}
     finished = python("-m", "ddp_metrics.demo", "--steps", 1, "--ranks", 1, env=environment, status=1)

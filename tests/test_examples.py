@@ -25,6 +25,7 @@ def steps_shown(finished):
     return re.findall(r"step (\d+/\d+) (?:\| \S+ \S+ )?\| loss \d", finished.stderr)
 
 
+@pytest.mark.sweep
 def test_raw_ddp(tmp_path):
     first = on_two_ranks("raw_ddp.py", "--steps", 32, "--output", tmp_path)
     assert steps_shown(first) == ["10/32", "20/32", "30/32", "32/32"]
@@ -41,6 +42,7 @@ def test_raw_ddp(tmp_path):
     assert (len(lines[0]), lines[1]) == (4, lines[0][2:])
 
 
+@pytest.mark.sweep
 def test_lightning_module(tmp_path):
     finished = on_two_ranks("lightning_module.py", "--devices", 2, "--samples", 64, "--output", tmp_path)
     assert len(re.findall(r"epoch \d \| step \d \| train/loss .* val/perplexity", finished.stderr)) == 2
@@ -152,6 +154,7 @@ def test_perplexity(character_model, monkeypatch, capsys, stride):
     assert printed(capsys.readouterr().out) == pytest.approx(token_by_token(model, ids, stride), rel=1e-5)
 
 
+@pytest.mark.sweep
 def test_perplexity_on_ranks_with_unequal_shares(character_model, other_model):
     folder, model, ids = character_model
     arguments = "--model", folder, "--text", folder / "text", "--against", other_model[0]

@@ -70,6 +70,7 @@ def test_a_rehearsal_of_all_gpu_tests_and_benchmarks(tmp_path):
         assert DEVICE_NAME in first_line
 
 
+@pytest.mark.sweep
 def test_the_quick_pass_fails_if_plain_torch_stands_in():
     environment = {**simulation(), "DDP_METRICS_PLAIN_TORCH": "1"}
     assert "plain torch stood in" in python(*parts.QUICK[1:], "kernels", env=environment, status=1).stderr

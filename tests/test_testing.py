@@ -333,6 +333,7 @@ def test_a_batch_travels_without_the_data_set_that_it_was_cut_from():
     assert cloudpickle.loads(pickled).tolist() == [5, 6]
 
 
+@pytest.mark.sweep
 def test_a_rank_that_dies_is_named_rather_than_the_errors_that_it_causes(started):
     class Dying(Mean):
         def update(self, values):
@@ -349,6 +350,7 @@ def test_a_rank_that_dies_is_named_rather_than_the_errors_that_it_causes(started
     assert [process.returncode for process in started] == [-signal.SIGKILL, -signal.SIGTERM]
 
 
+@pytest.mark.sweep
 def test_an_error_is_reported_while_other_ranks_wait_for_its_rank(started):
     class Failing(Mean):
         def update(self, values):
@@ -364,6 +366,7 @@ def test_an_error_is_reported_while_other_ranks_wait_for_its_rank(started):
     assert [process.returncode for process in started] == [-signal.SIGKILL] * 2
 
 
+@pytest.mark.sweep
 def test_a_hang_is_shown_with_its_stack_and_ended(started, monkeypatch):
     def sleep_for_ever(mean):
         time.sleep(600 * on_rank(1))
@@ -413,6 +416,7 @@ __main__.check(Sum)
 """
 
 
+@pytest.mark.sweep
 def test_from_unguarded_code_under_a_launcher_with_a_group_of_its_own(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "unguarded.py").write_text(UNGUARDED_MODULE)

@@ -41,6 +41,6 @@ def run_on(ranks, tmp_path):
     return run
 
 
-@pytest.fixture(params=[1, 2], ids=["alone", "2 ranks"])
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.sweep)], ids=["alone", "2 ranks"])
 def everywhere(request, run_on):
     return lambda check, *arguments: run_on(request.param, check, *arguments)

@@ -159,6 +159,7 @@ def spawn(folder):
     print("the parent sees", fitter.callback_metrics["x"].item())
 
 
+@pytest.mark.sweep
 def test_ddp_spawn(tmp_path):
     program = f"import sys; from {__name__} import spawn; spawn(sys.argv[1])"
     finished = python("-c", program, tmp_path, env={"MASTER_ADDR": "127.0.0.1"})

@@ -182,6 +182,7 @@ def reduce_on_gpus(rank):
     return results
 
 
+@pytest.mark.sweep
 def test_no_host_sync_under_nccl():
     assert on_simulated_ranks(2, reduce_on_gpus) == [right([[1], [2]])] * 2
 

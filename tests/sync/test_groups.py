@@ -123,6 +123,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.sweep
 def test_across_two_torchrun_agents_with_the_code_in_different_folders(tmp_path):
     port, agents = free_port(), []
     for node in range(2):
@@ -153,6 +154,7 @@ print("all ended")
 """
 
 
+@pytest.mark.sweep
 def test_a_ddp_program_that_ends_with_a_reduction_does_not_hang(tmp_path):
     # It is a race, which about one run in six loses unless the works are kept.
     assert python("-c", ENDS_WITH_A_REDUCTION, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout.endswith(

@@ -207,6 +207,7 @@ def on_gpus(rank):
     return paths.describe_path(labels.device), metric.compute_local().isnan().item()
 
 
+@pytest.mark.sweep
 def test_under_nccl_there_is_no_host_sync_and_different_labels_give_nan():
     assert on_simulated_ranks(2, on_gpus) == [("Triton kernels", True)] * 2
 
