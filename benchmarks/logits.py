@@ -108,7 +108,7 @@ def _statistics_table(setting: Setting, tokens: int, vocabulary: int, dtype: tor
     logits = torch.randn(tokens, vocabulary, dtype=dtype, device=setting.device)
     target = torch.randint(3, vocabulary, (tokens,), device=setting.device)
     # The labels come first, third and nowhere near, with no tie: `topk` breaks those as it likes.
-    places = torch.arange(tokens, device=setting.device) % 4
+    places = torch.arange(4, device=setting.device).repeat(tokens // 4)
     logits[:, :2] = torch.tensor([9.0, 8.0])
     logits.scatter_(-1, target[:, None], torch.tensor([10.0, 7.0, 0.0, -1.0]).to(logits)[places, None])
     sums = [

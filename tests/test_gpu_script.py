@@ -36,7 +36,7 @@ def script(*arguments, status, cwd=ROOT, **variables):
     command, environment = [ROOT / "scripts/gpu", *arguments], {**os.environ, "PYTHON": sys.executable, **variables}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = subprocess.Popen(command, cwd=cwd, env=environment, text=True, start_new_session=True, **streams)
-    return finish(process, deadline=480, status=status)
+    return finish(process, deadline=1860, status=status)
 
 
 def verdicts_in(folder):
@@ -48,7 +48,8 @@ def test_a_rehearsal_of_all_gpu_tests_and_benchmarks(tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     path, folder = f"{tmp_path}{os.pathsep}{os.environ['PATH']}", tmp_path / "new folder"
-    output = script(folder.name, cwd=tmp_path, status=1, PATH=path, **simulation()).stdout
+    # The simulation runs on the CPU, with every kernel in the interpreter, so a GPU's time limit is no measure for it.
+    output = script(folder.name, "--seconds", "1800", cwd=tmp_path, status=1, PATH=path, **simulation()).stdout
 
     verdicts, texts = verdicts_in(folder), {file.name: file.read_text() for file in folder.glob("*.txt")}
     assert {name: each for name, each in verdicts.items() if each != "passed"} == {

@@ -44,7 +44,8 @@ def stages(parts: Collection[str], scratch: Path, *, is_rehearsal: bool) -> list
     if is_rehearsal:
         # Nothing is timed, so the benchmarks need not have the machine to themselves.
         checks, benchmarks = checks + benchmarks, []
-    planned = [Stage(quick, QUICK_SECONDS, QUICK_SECONDS), Stage(checks, 120)]
+    planned = [Stage(quick, QUICK_SECONDS, float("inf") if is_rehearsal else QUICK_SECONDS)]
+    planned.append(Stage(checks, 480 if is_rehearsal else 120))
     planned += [Stage([job], BENCHMARK_SHARES[job.name]) for job in benchmarks]
     return [stage for stage in planned if stage.jobs]
 

@@ -19,7 +19,8 @@ class CUDAGraph:
     def add(self, work, arguments, written):
         """Take in ``work(*arguments)`` before it runs. Returns a list, for the tensors that it then creates."""
         # A CPU scalar travels in the launch itself, so a replay sees the value that it had at the capture.
-        frozen = map_tensors(lambda each: each if each.is_cuda or each.is_pinned() else each.clone(), arguments)
+        # Of any other tensor a graph keeps the address, wherever the tensor points later.
+        frozen = map_tensors(lambda one: on_host(one) if one.is_cuda or one.is_pinned() else one.clone(), arguments)
         self._backups += [(memory := _bytes_of(each), memory.clone()) for each in written]
         self._steps.append((work, frozen, created := []))
         self._touched += tensors_in(arguments)
