@@ -191,6 +191,7 @@ def test_bad_options(options, error):
         MeanLoss(**options)
 
 
+@pytest.mark.sweep
 def test_import_and_use_on_the_cpu_load_no_optional_package():
     # torchmetrics 1.7 itself imports Triton, by way of transformers if that is installed.
     code = "import sys, torchmetrics; before = {*sys.modules}; import ddp_metrics; "

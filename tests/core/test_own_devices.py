@@ -92,6 +92,7 @@ def reduce_beside_an_idle_rank(rank):
     return metrics.compute(), metrics.compute_async().result()
 
 
+@pytest.mark.sweep
 def test_under_nccl_an_idle_rank_still_has_its_states_on_the_cpu():
     expected = {"sum": 2, "grown": [1, 2], "range/high": -3, "range/low": -3, "lists": 6}
     assert on_simulated_ranks(2, reduce_beside_an_idle_rank) == [(expected, expected)] * 2

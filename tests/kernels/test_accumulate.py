@@ -196,6 +196,7 @@ def test_compiled_step(backend, compiler):
     assert (alone.compute(), counter.frame_count) == (7, 1)
 
 
+@pytest.mark.sweep
 def test_compiled_step_with_python_numbers_and_changing_shapes(backend):
     torch._dynamo.reset()
     metric = MeanLoss()

@@ -40,6 +40,7 @@ def hiding(*packages):
 
 
 @pytest.mark.parametrize("hidden", [(), ("lightning",)], ids=["beside lightning", "alone"])
+@pytest.mark.sweep
 def test_the_callbacks_work_under_pytorch_lightning(tmp_path, hidden):
     pytest.importorskip("pytorch_lightning")
     finished = python("-c", hiding(*hidden) + ALL_CALLBACKS, tmp_path, env={"MASTER_ADDR": "127.0.0.1"})
@@ -47,6 +48,7 @@ def test_the_callbacks_work_under_pytorch_lightning(tmp_path, hidden):
     assert "weight -3.0" in finished.stdout
 
 
+@pytest.mark.sweep
 def test_without_lightning_the_import_says_what_to_install():
     program = hiding("lightning", "pytorch_lightning") + "import ddp_metrics.lightning"
     assert "pip install lightning" in python("-c", program, status=1).stderr

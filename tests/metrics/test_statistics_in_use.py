@@ -155,6 +155,7 @@ def replay_a_graph():
 
 
 @pytest.mark.parametrize("is_simulated", [True, pytest.param(False, marks=pytest.mark.gpu)])
+@pytest.mark.sweep
 def test_each_replay_of_a_cuda_graph_counts(is_simulated):
     results, by_sample = on_simulated_cuda(replay_a_graph) if is_simulated else replay_a_graph()
     assert results == [right([[1]]), right([[1, 2]]), right([[1, 2, 3]])]
