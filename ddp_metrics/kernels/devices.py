@@ -1,7 +1,7 @@
 """Moving numbers between devices without making the host wait."""
 
 from collections.abc import Iterable
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -64,8 +64,8 @@ def _upload(given: Tensor, device: torch.device) -> Tensor:
     return staged.copy_(given).to(device, non_blocking=True)
 
 
-# The tag makes `mode="reduce-overhead"` run it at each step, outside its graphs.
-_upload_op = torch.library.custom_op(
-    "ddp_metrics::upload", _upload, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+# The tag makes `mode="reduce-overhead"` run it at each step, outside its graphs. torch 2.7 has no such tag, and makes
+# no graph at all of a step that reads a tensor on the CPU.
+_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+_upload_op = torch.library.custom_op("ddp_metrics::upload", _upload, mutates_args=(), **_TAGS)
 _upload_op.register_fake(lambda given, device: given.new_empty(given.shape, device=device))
