@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 from torchmetrics import MeanMetric
 
-from benchmarks import stub_driver
+from benchmarks import fused, stub_driver
 from benchmarks.measure import OURS, STOCK, Setting, race
 from benchmarks.results import Table, Target
 from benchmarks.stub_driver import StubDriver
@@ -47,6 +47,7 @@ def _tables(setting: Setting) -> Iterator[Table]:
     yield _updates(driver, {**updates, STOCK: partial(MeanMetric().update, loss, count)}, setting)
     yield _compiling(driver, updates, setting)
     yield _logits(driver, setting)
+    yield from fused.on_the_stub(driver, setting, LABEL)
 
 
 def _updates(driver: StubDriver, updates: dict[str, Callable[[], object]], setting: Setting) -> Table:

@@ -64,7 +64,7 @@ def _table(setting: Setting, tokens: int, vocabulary: int, dtype: torch.dtype) -
         require_value(name, found, expected_shifted if name == SHIFTED else expected, tolerance)
 
     work = {name: update for name, (update, _) in contenders.items()}
-    memory = {name: 100 * _peak_bytes(update, setting) / logits.nbytes for name, update in work.items()}
+    memory = {name: 100 * peak_bytes(update, setting) / logits.nbytes for name, update in work.items()}
     spare = torch.empty_like(logits)
     timings = race({**work, COPY: lambda: spare.copy_(logits)}, setting, rounds=11, calls=10 if setting.on_gpu else 1)
     # A copy reads and writes each byte.
@@ -129,7 +129,7 @@ def _statistics_table(setting: Setting, tokens: int, vocabulary: int, dtype: tor
 
     functions = {OURS: five.update, LOSS_ALONE: alone.update, rival: by_hand}
     work = {name: partial(function, logits, target) for name, function in functions.items()}
-    memory = {name: 100 * _peak_bytes(update, setting) / logits.nbytes for name, update in work.items()}
+    memory = {name: 100 * peak_bytes(update, setting) / logits.nbytes for name, update in work.items()}
     spare = torch.empty_like(logits)
     timings = race({**work, COPY: lambda: spare.copy_(logits)}, setting, rounds=11, calls=5 if setting.on_gpu else 1)
     speed = {name: logits.nbytes * (1 + (name == COPY)) / timing.median / 1e9 for name, timing in timings.items()}
@@ -158,7 +158,7 @@ def _mean_in_float64(logits: Tensor, target: Tensor) -> float:
     return sum(cross_entropy(rows.double(), labels, reduction="sum") for rows, labels in chunks).item() / target.numel()
 
 
-def _peak_bytes(work: Callable[[], object], setting: Setting) -> int:
+def peak_bytes(work: Callable[[], object], setting: Setting) -> int:
     if setting.on_gpu:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

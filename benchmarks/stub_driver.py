@@ -7,14 +7,17 @@ import ctypes
 import os
 import re
 import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from ddp_metrics.kernels import paths
+from ddp_metrics.kernels import checks, paths
+from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.kernels.trial import Trial, WrongResultError
 
 LIBRARY = "libcuda.so.1"
 
@@ -84,6 +87,8 @@ class StubDriver:
 
         CompiledKernel._init_handles = load_and_note
         paths.treat_cpu_as_accelerator()
+        # No kernel that runs nothing can pass its check. The checks still do all their work, but cannot fail.
+        checks.compare = partial(_ignoring_wrong_results, checks.compare)
 
     @property
     def launches(self) -> int:
@@ -103,19 +108,35 @@ class StubDriver:
             yield
 
     @contextmanager
-    def nothing_compiled(self) -> Iterator[None]:
-        """Hide the caches in memory and on disk."""
-        with TemporaryDirectory() as folder, patch.dict(os.environ, TRITON_CACHE_DIR=folder), ExitStack() as patches:
-            patches.enter_context(self.ordinary_launches())
+    def nothing_in_memory(self) -> Iterator[None]:
+        """As in a new process: no variant has been loaded or checked."""
+        with self.nothing_checked(), ExitStack() as patches:
             for launcher in _launchers():
                 patches.enter_context(patch.dict(launcher.kernel.device_caches, clear=True))
             yield
 
     @contextmanager
+    def nothing_compiled(self) -> Iterator[None]:
+        """Hide the cache on disk too."""
+        with TemporaryDirectory() as folder, patch.dict(os.environ, TRITON_CACHE_DIR=folder), self.nothing_in_memory():
+            yield
+
+    @contextmanager
+    def nothing_checked(self) -> Iterator[None]:
+        """Every variant must pass its check again, but none is compiled again."""
+        with ExitStack() as patches:
+            for launcher in _launchers():
+                patches.enter_context(patch.multiple(launcher, passed=set(), _built={}))
+            yield
+
+    @contextmanager
     def recording(self) -> Iterator[list[Launch]]:
+        """The launches of updates, without those of the kernels' checks."""
         launches: list[Launch] = []
 
         def record(config: Any, function: int, parameters: Any) -> None:
+            if Trial.current() is not None:
+                return
             config = config.contents
             sizes = _parameter_sizes(self.loaded[function])
             arguments = tuple(ctypes.string_at(parameters[index], size) for index, size in enumerate(sizes))
@@ -131,10 +152,16 @@ class StubDriver:
             slot.value = None
 
 
-def _launchers() -> list[Any]:
-    from ddp_metrics.kernels import triton_accumulate, triton_logits
+def _ignoring_wrong_results(compare: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with suppress(WrongResultError):
+        compare(*args, **kwargs)
 
-    return [triton_accumulate.ADD_SCALARS, triton_accumulate.ADD_ELEMENTS, triton_logits.TOKEN_STATISTICS]
+
+def _launchers() -> list[Any]:
+    from ddp_metrics.kernels.triton_launch import Launcher
+
+    modules = [vars(module.on(CPU)) for module in paths.MODULES]
+    return [each for module in modules for each in module.values() if isinstance(each, Launcher)]
 
 
 def _parameter_sizes(kernel: Any) -> list[int]:

@@ -19,6 +19,7 @@ import torch.multiprocessing
 
 from benchmarks import (
     core,
+    fused,
     huggingface,
     launch,
     lightning,
@@ -40,6 +41,7 @@ ALONE: dict[str, Benchmark] = {
     "update": update.run,
     "core": core.run,
     "statistics": statistics.run,
+    "memory": fused.memory_on_the_cpu,
     "logits": logits.run,
     "launch": launch.run,
     "lightning": lightning.run,

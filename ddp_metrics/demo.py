@@ -17,7 +17,22 @@ from torch import Tensor, nn
 from torch.multiprocessing.spawn import ProcessExitedException, spawn
 from torch.nn.utils.rnn import pad_sequence
 
-from ddp_metrics import LastValue, MeanLoss, MetricCollection, Perplexity, Reporter, global_mean, token_losses
+from ddp_metrics import (
+    BitsPerByte,
+    GroupedMean,
+    LastValue,
+    MeanLoss,
+    MetricCollection,
+    Perplexity,
+    Quantiles,
+    Reporter,
+    StandardDeviation,
+    StandardError,
+    TokenAccuracy,
+    WindowedMean,
+    global_mean,
+    token_losses,
+)
 from ddp_metrics.kernels import paths
 from ddp_metrics.sync.collectives import gather_objects
 from ddp_metrics.sync.loopback import host_store, init_group
@@ -33,6 +48,10 @@ MOST_STEPS: Final = 10_000
 TOLERANCE: Final = 1e-5
 PADDING: Final = -100
 ROWS: Final = ("loss", "perplexity", "last-step loss")
+WHY_PLAIN_TORCH: Final = (
+    "If a kernel failed, a warning above says why. Otherwise Triton is not installed, DDP_METRICS_PLAIN_TORCH is set, "
+    "or the card is older than compute capability 7.0."
+)
 
 
 class ByteModel(nn.Module):
@@ -135,11 +154,27 @@ def place(local_rank: int, local_size: int) -> tuple[torch.device, str]:
 
 
 def update_path(device: torch.device) -> str:
-    """What runs the updates. It tries one, since only that shows whether the kernels can be built."""
-    logits, labels = torch.zeros(1, 256, device=device), torch.zeros(1, dtype=torch.long, device=device)
-    MeanLoss(sync_on_compute=False).update(*token_losses(logits, labels))
+    """What runs the updates. It uses every kernel, since only that shows whether each can be built and is right."""
+    logits, labels = torch.zeros(2, 256, device=device), torch.zeros(2, dtype=torch.long, device=device)
+    losses, mask = token_losses(logits, labels)
+    for metric in (WindowedMean(2), Quantiles(), StandardDeviation(), StandardError()):
+        metric.update(losses, mask)
+    MeanLoss().update(losses[0])
+    TokenAccuracy().update(logits, labels)
+    BitsPerByte().update(losses, mask, num_bytes=2)
+    for grouped in (GroupedMean(1), StandardDeviation(groups=1)):
+        grouped.update(losses, mask, group=labels)
     path = paths.describe_path(device)
     return f"{path} in the interpreter" if path == paths.KERNELS and is_interpreting() else path
+
+
+def describe_versions(device: torch.device) -> str:
+    """All that decides which code the kernels are compiled to."""
+    versions = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+    versions["Triton"] = getattr(sys.modules.get("triton"), "__version__", None)
+    if device.type == "cuda":
+        versions["compute capability"] = "{}.{}".format(*torch.cuda.get_device_capability(device))
+    return "Versions: " + ", ".join(f"{name} {number}" for name, number in versions.items() if number) + "."
 
 
 def is_interpreting() -> bool:
@@ -159,6 +194,7 @@ def run_rank(local_rank: int, local_size: int, lines: list[bytes], steps: int, p
     if is_main:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         print(f"Device: {name}. Backend: {backend}. Updates: {path}. Ranks: {dist.get_world_size()}.")
+        print(describe_versions(device))
         print(f"Training for {steps:,} steps on {len(lines):,} lines.", flush=True)
     ours, history = train(lines, device, steps)
     ranks, paths_at_end = zip(*gather_objects((history, update_path(device))), strict=True)
@@ -166,7 +202,11 @@ def run_rank(local_rank: int, local_size: int, lines: list[bytes], steps: int, p
     if is_main and not compare(ours, list(ranks)):
         sys.exit(1)
     if is_main and (set(paths_at_end) != {path} or (is_interpreting() and paths.KERNELS not in path)):
-        sys.exit("Plain torch stood in for the Triton kernels. Is Triton installed, and DDP_METRICS_PLAIN_TORCH unset?")
+        sys.exit(f"Plain torch stood in for the Triton kernels. {WHY_PLAIN_TORCH}")
+    if is_main and device.type == "cuda" and paths.KERNELS not in path:
+        print(f"The Triton kernels did not run. {WHY_PLAIN_TORCH}")
+    if is_main and paths.KERNELS in path:
+        print("The Triton kernels ran on every rank, and each passed its check against plain torch.")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The ``(value, weight=None)`` convention, checked once for everything that takes a loss."""
 
+from collections.abc import Sequence
 from math import inf
 from numbers import Real
 from typing import Any, Final, TypeAlias
@@ -93,10 +94,20 @@ def require_fit(given: Tensor, name: str, shape: torch.Size, hint: str = "") -> 
     )
 
 
-def joint_shape(value: Operand, weight: Operand) -> torch.Size:
-    """The shape of a checked pair after broadcasting."""
-    shapes = [each.shape for each in (value, weight) if isinstance(each, Tensor)]
-    return torch.Size(torch.broadcast_shapes(*shapes)) if shapes else torch.Size()
+def joint_shape(*operands: object) -> torch.Size:
+    """The shape of checked operands after broadcasting."""
+    shape = torch.Size()
+    for each in operands:
+        if isinstance(each, Tensor) and each.ndim and each.shape != shape:
+            shape = torch.Size(_broadcast(shape, each.shape)) if shape else each.shape
+    return shape
+
+
+def _broadcast(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    # `torch.broadcast_shapes` takes longer than a kernel's launch.
+    extra = len(first) - len(second)
+    pairs = zip([1] * -extra + list(first), [1] * extra + list(second), strict=True)
+    return [other if size == 1 else size for size, other in pairs]
 
 
 def integer_tensor(given: object, name: str) -> Tensor:

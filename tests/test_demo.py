@@ -39,6 +39,8 @@ def test_it_runs_through_the_kernels_in_the_interpreter():
     output = python("-m", "ddp_metrics.demo", "--steps", 2, env=INTERPRETED).stdout
     assert output.startswith("Device: CPU. Backend: gloo. Updates: Triton kernels in the interpreter. Ranks: 2.\n")
     assert "agrees with" in output
+    assert f"Versions: torch {torch.__version__}," in output
+    assert output.endswith("The Triton kernels ran on every rank, and each passed its check against plain torch.\n")
 
 
 @pytest.mark.sweep
@@ -47,6 +49,7 @@ def test_it_fails_if_plain_torch_stands_in_for_the_interpreter():
     finished = python("-m", "ddp_metrics.demo", "--steps", 1, "--ranks", 1, env=environment, status=1)
     assert "Updates: plain torch." in finished.stdout
     assert "Plain torch stood in" in finished.stderr
+    assert "passed its check" not in finished.stdout
 
 
 @pytest.mark.parametrize(

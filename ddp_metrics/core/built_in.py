@@ -17,7 +17,7 @@ from ddp_metrics.core.metric import ExactMetric
 from ddp_metrics.core.results import Snapshot, Totals, map_tensors
 from ddp_metrics.inputs import Value, describe
 from ddp_metrics.kernels.cpu import STEP_COUNT, STEP_SUM
-from ddp_metrics.kernels.devices import CPU, transfer
+from ddp_metrics.kernels.devices import CPU, has_float64, transfer, widen
 from ddp_metrics.state.base import State
 from ddp_metrics.state.bundle import Bundle
 from ddp_metrics.state.parts import Keys
@@ -60,7 +60,10 @@ def formula(
                 # Called from another method of a subclass, it is still the value over all ranks.
                 return member.over_all_ranks("compute()", lambda: compute(self))
             if isinstance(result := bare(self), dict):
-                return {key: each if key in untransformed else member.transformed(each) for key, each in result.items()}
+                return {
+                    key: (member.placed if key in untransformed else member.transformed)(each)
+                    for key, each in result.items()
+                }
             return member.named(member.transformed(result))
 
         _OF_MEAN[compute] = of_mean
@@ -124,7 +127,7 @@ class BuiltInMember(ExactMember):
 
     @property
     def device(self) -> torch.device:
-        return self.tally.device
+        return self.tally.placed_on
 
     def move_to_input(self, device: torch.device) -> None:
         # A tally never leaves an accelerator for the CPU, since that is a host sync.
@@ -190,7 +193,12 @@ class BuiltInMember(ExactMember):
         assert self._of_mean is not None
         return self.transformed(self._of_mean(mean))
 
+    def placed(self, numbers: Tensor) -> Tensor:
+        """A result where users expect it. For a device without float64, it has been worked out on the CPU."""
+        return numbers if has_float64(self.device) else widen(numbers, self.device)
+
     def transformed(self, numbers: Tensor) -> Tensor:
+        numbers = self.placed(numbers)
         if (transform := self.metric.transform) is None:
             return numbers
         return torch.as_tensor(transform(numbers), dtype=numbers.dtype).detach()

@@ -10,14 +10,14 @@ from typing import Final
 import torch
 from torch import Tensor
 
-_FINE_STEPS: Final = 36
-_STEPS: Final = 50
+FINE_STEPS: Final = 36
+STEPS: Final = 50
 # The magnitudes run from 2**-40 to 2**40. Smaller ones are 0, and larger ones infinite.
-_POWERS: Final = 40
-_INFINITE: Final = 2 * _POWERS * _STEPS + 2
+POWERS: Final = 40
+INFINITE: Final = 2 * POWERS * STEPS + 2
 
-ZERO: Final = _INFINITE
-NAN: Final = ZERO + _INFINITE + 1
+ZERO: Final = INFINITE
+NAN: Final = ZERO + INFINITE + 1
 """The last bucket. Those before it ascend from -inf to inf."""
 BUCKETS: Final = NAN + 1
 
@@ -32,8 +32,8 @@ def bucket_of(values: Tensor) -> Tensor:
     leading = (values.abs().view(integers) >> (fraction_bits - 7)).int()
     exponent = leading >> 7
     halves = leading.sub(exponent, alpha=128)
-    step = torch.minimum((halves + 1) >> 1, (halves + (2 * _FINE_STEPS + 2)) >> 2)
-    magnitude = (step.add(exponent, alpha=_STEPS) + (1 - (bias - _POWERS) * _STEPS)).clamp_(0, _INFINITE)
+    step = torch.minimum((halves + 1) >> 1, (halves + (2 * FINE_STEPS + 2)) >> 2)
+    magnitude = (step.add(exponent, alpha=STEPS) + (1 - (bias - POWERS) * STEPS)).clamp_(0, INFINITE)
     return (magnitude.to(values.dtype).copysign_(values) + ZERO).masked_fill_(values.isnan(), NAN).long()
 
 
@@ -41,8 +41,8 @@ def number_of(buckets: Tensor, dtype: torch.dtype) -> Tensor:
     """What each bucket before `NAN` stands for."""
     integers, fraction_bits, bias = _FORMATS[dtype]
     magnitude = (buckets - ZERO).abs()
-    power = (magnitude - 1) // _STEPS
-    step = magnitude - 1 - power * _STEPS
-    leading = (power + bias - _POWERS) * 64 + torch.maximum(step, 2 * step - _FINE_STEPS)
+    power = (magnitude - 1) // STEPS
+    step = magnitude - 1 - power * STEPS
+    leading = (power + bias - POWERS) * 64 + torch.maximum(step, 2 * step - FINE_STEPS)
     numbers = (leading << (fraction_bits - 6)).to(integers).view(dtype)
-    return numbers.masked_fill(magnitude == _INFINITE, torch.inf) * (buckets - ZERO).sign()
+    return numbers.masked_fill(magnitude == INFINITE, torch.inf) * (buckets - ZERO).sign()

@@ -3,22 +3,40 @@
 from collections.abc import Sequence
 from math import inf, isfinite
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ddp_metrics.inputs import Operand
 from ddp_metrics.kernels import reference
-from ddp_metrics.kernels.devices import CPU
-from ddp_metrics.kernels.reference import Mode
-from ddp_metrics.kernels.rows import AGE, FADE, KEEP, NANS, PEAK, SIGN, STEP, STEP_NANS, STEP_PEAK, TOTAL
+from ddp_metrics.kernels.buckets import BUCKETS
+from ddp_metrics.kernels.devices import CPU, widen
+from ddp_metrics.kernels.reference import ByteRule, Mode
+from ddp_metrics.kernels.rows import (
+    AGE,
+    BYTES,
+    FADE,
+    HISTOGRAM,
+    KEEP,
+    NANS,
+    PEAK,
+    SIGN,
+    STEP,
+    STEP_BYTES,
+    STEP_HISTOGRAM,
+    STEP_NANS,
+    STEP_PEAK,
+    TOTAL,
+)
+from ddp_metrics.kernels.strides import blocks
 
 STEP_SUM, STEP_COUNT, STEP_NONFINITE = range(STEP.start, STEP.stop)
 SUM, COUNT, NONFINITE = range(TOTAL.start, TOTAL.stop)
 
 
-def takes(value: Operand, weight: Operand) -> bool:
-    """False for a tensor subclass, whose memory may not hold its value."""
-    return type(value) in (float, Tensor) and type(weight) in (float, Tensor)
+def takes(*operands: Operand) -> bool:
+    """False for a tensor on another device, and for a tensor subclass, whose memory may not hold its value."""
+    return all(type(each) is float or (type(each) is Tensor and each.is_cpu) for each in operands)
 
 
 def reduce(value: Operand, weight: Operand, skip: bool) -> tuple[float, float, float]:
@@ -87,10 +105,37 @@ def fold_extremes(cells: "memoryview[float]", nans: float, highest: float, negat
         cells[PEAK] = peak
 
 
-def accumulate(rows: Sequence["memoryview[float]"], value: Operand, weight: Operand, mode: Mode) -> None:
-    step = reduce(value, weight, mode.skip)
-    extremes = reference.extremes(value, weight, mode.skip, CPU).tolist() if mode.peaks else None
+def accumulate(
+    rows: Sequence["memoryview[float]"], value: Operand, weight: Operand, mode: Mode, third: Operand = 0.0
+) -> None:
+    """`reference.accumulate`. It reads a large input in blocks, so that it needs little memory beside the input."""
+    total = count = nonfinite = nans = num_bytes = 0.0
+    highest = negated_lowest = -inf
+    rule = reference.byte_rule(value, third)
+    histogram = torch.zeros(BUCKETS, dtype=torch.float64, device=CPU) if mode.extra == "histogram" else None
+    for values, weights, thirds in blocks(value, weight, third):
+        if mode.extra == "hits":
+            values = reference.hits(values, thirds, CPU)
+        sums = reduce(values, weights, mode.skip)
+        total, count, nonfinite = total + sums[0], count + sums[1], nonfinite + sums[2]
+        if mode.peaks:
+            found = reference.extremes(values, weights, mode.skip, CPU).tolist()
+            nans, highest, negated_lowest = nans + found[0], max(highest, found[1]), max(negated_lowest, found[2])
+        if histogram is not None:
+            reference.add_to_histogram(histogram, values, weights, mode.skip)
+        elif rule is not ByteRule.OF_BATCH:
+            num_bytes += reference.bytes_of_elements(values, weights, thirds, mode.skip, rule, CPU).item()
+
     for cells in rows:
-        fold(cells, *step)
-        if extremes is not None:
-            fold_extremes(cells, *extremes)
+        fold(cells, total, count, nonfinite)
+        if mode.peaks:
+            fold_extremes(cells, nans, highest, negated_lowest)
+    if histogram is not None:
+        table = np.asarray(rows[0])
+        table[STEP_HISTOGRAM] = histogram.numpy()
+        table[HISTOGRAM] += table[STEP_HISTOGRAM]
+    elif mode.extra == "bytes":
+        if rule is ByteRule.OF_BATCH:
+            num_bytes = reference.bytes_of_batch(third, widen(count, CPU)).item()
+        rows[0][STEP_BYTES] = num_bytes
+        rows[0][BYTES] += num_bytes

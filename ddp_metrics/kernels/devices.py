@@ -10,8 +10,14 @@ CPU: Final = torch.device("cpu")
 TYPE_WITHOUT_FLOAT64 = "mps"
 
 
+def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type != TYPE_WITHOUT_FLOAT64
+
+
 def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == TYPE_WITHOUT_FLOAT64 else torch.float64
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def leading_device(operands: Iterable[object]) -> torch.device:

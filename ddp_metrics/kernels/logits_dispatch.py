@@ -18,7 +18,7 @@ from ddp_metrics.kernels.logit_moments import (
     out_of_range,
     statistics_from,
 )
-from ddp_metrics.kernels.paths import LOGITS, BuildError
+from ddp_metrics.kernels.paths import LOGITS
 
 KERNEL_DTYPES: Final = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -71,15 +71,10 @@ def _by_kernel(
     logits: Tensor, target: Tensor, ignore_index: int | None, label_logits: Tensor | None, names: Sequence[str]
 ) -> Columns | None:
     fits = logits.dtype in KERNEL_DTYPES and type(logits) is Tensor and type(target) is Tensor
-    if not fits or (kernels := LOGITS.on(logits.device)) is None:
+    if not fits or LOGITS.on(logits.device) is None:
         return None
     found = empty_columns(names, target)
-    try:
-        kernels.write_columns(logits, target, ignore_index, label_logits, found)
-    except BuildError as error:
-        LOGITS.retire(error.__cause__ or error)
-        return None
-    return found
+    return found if LOGITS.launch("write_columns", logits, target, ignore_index, label_logits, found) else None
 
 
 def _named(flags: Sequence[bool]) -> list[str]:

@@ -23,11 +23,19 @@ def treat_cpu_as_accelerator() -> None:
 
 
 class BuildError(Exception):
-    """Triton cannot build a kernel here. Nothing was launched."""
+    """A kernel cannot be built here, or has failed its check. No state was changed."""
+
+
+class OldCardError(BuildError):
+    """The card lacks an instruction that the kernels need. The user can do nothing about that, and is not warned."""
+
+
+class DeclinedError(Exception):
+    """Plain torch must do this one update. No state was changed."""
 
 
 class LazyKernel:
-    """A module of kernels that is imported at its first use, and retired if one cannot be built."""
+    """A module of kernels that is imported at its first use, and retired if one cannot be built or is wrong."""
 
     _has_warned = False
 
@@ -46,15 +54,28 @@ class LazyKernel:
                 try:
                     self.module = import_module(self._name)
                 except Exception as error:
-                    self.retire(error)
+                    self._retire(error)
         return self.module
 
-    def retire(self, cause: BaseException) -> None:
+    def launch(self, function: str, *arguments: object) -> bool:
+        """Call a function of the module that `on` gave. False means that plain torch must do the work after all."""
+        if self.module is None:
+            return False
+        try:
+            getattr(self.module, function)(*arguments)
+        except DeclinedError:
+            return False
+        except BuildError as error:
+            self._retire(error.__cause__ or error)
+            return False
+        return True
+
+    def _retire(self, cause: BaseException) -> None:
         self.module = None
-        if not LazyKernel._has_warned:
+        if not LazyKernel._has_warned and not isinstance(cause, OldCardError):
             LazyKernel._has_warned = True
             warnings.warn(
-                "ddp_metrics could not build a Triton kernel and uses plain torch, which gives the same results more "
+                "ddp_metrics cannot use a Triton kernel here and uses plain torch, which gives the right results more "
                 f"slowly. Set {PLAIN_TORCH_VARIABLE}=1 to skip the attempt. Cause: {type(cause).__name__}: {cause}",
                 RuntimeWarning,
                 stacklevel=1,
@@ -62,11 +83,13 @@ class LazyKernel:
 
 
 ACCUMULATE: Final = LazyKernel("triton_accumulate")
+SEGMENTS: Final = LazyKernel("triton_segments")
 LOGITS: Final = LazyKernel("triton_logits")
+MODULES: Final = (ACCUMULATE, SEGMENTS, LOGITS)
 
 
 def describe_path(device: torch.device) -> str:
     """What runs the updates on `device`, as far as the kernels have been tried."""
     if device.type == "cpu" and has_cpu_path:
         return "the CPU path"
-    return KERNELS if ACCUMULATE.on(device) and LOGITS.on(device) else "plain torch"
+    return KERNELS if all(module.on(device) for module in MODULES) else "plain torch"

@@ -4,6 +4,8 @@ from typing import Final
 
 from torch import Tensor
 
+from ddp_metrics.kernels.buckets import BUCKETS
+
 # The share of the totals that survives an update: 1 adds, 0 replaces, and anything between decays.
 KEEP: Final = 0
 # 1 for a row that tracks its largest value, -1 for its smallest, else 0.
@@ -26,6 +28,12 @@ PEAK: Final = 8
 STEP: Final = slice(10, 13)
 TOTAL: Final = slice(13, 16)
 ROW: Final = 16
+
+# After its row, a table may keep the bytes of text or a histogram: of the latest update, and of all.
+STEP_BYTES: Final = ROW
+BYTES: Final = ROW + 1
+STEP_HISTOGRAM: Final = slice(ROW, ROW + BUCKETS)
+HISTOGRAM: Final = slice(ROW + BUCKETS, ROW + 2 * BUCKETS)
 
 
 def cells_of(data: Tensor) -> "memoryview[float]":

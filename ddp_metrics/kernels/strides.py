@@ -1,10 +1,40 @@
-"""Index arithmetic that lets a kernel walk a view without copying it."""
+"""Index arithmetic that lets a kernel walk a view without copying it, and the CPU read one in blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
+
+from torch import Tensor
+
+from ddp_metrics.inputs import joint_shape
+
+# As float64 this many elements take 1 MiB, so the temporaries of a block stay in the processor's cache.
+BLOCK_ELEMENTS: Final = 1 << 17
+
+Layout = tuple[Sequence[int], Sequence[int]]
+"""A tensor's shape and strides."""
 
 
-def three_dimensions(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
-    """Merge the dimensions that both tensors' strides step through evenly. None if more than three remain.
+def layout_of(operand: object) -> Layout:
+    return (operand.shape, operand.stride()) if isinstance(operand, Tensor) else ((), ())
+
+
+def broadcast(*layouts: Layout) -> tuple[list[int], list[list[int]]]:
+    """The joint shape of operands that fit each other, and the strides with which each covers it.
+
+    >>> broadcast(((2, 3), (3, 1)), ((2, 1), (1, 1)), ((), ()))
+    ([2, 3], [[3, 1], [1, 0], [0, 0]])
+    """
+    shape = [1] * max(len(sizes) for sizes, _ in layouts)
+    strides = [[0] * len(shape) for _ in layouts]
+    for steps, (sizes, given) in zip(strides, layouts, strict=True):
+        for dimension in range(-len(sizes), 0):
+            if sizes[dimension] != 1:
+                shape[dimension], steps[dimension] = sizes[dimension], given[dimension]
+    return shape, strides
+
+
+def three_dimensions(shape: Sequence[int], *strides: Sequence[int]) -> tuple[int, ...] | None:
+    """Merge the dimensions that all tensors' strides step through evenly. None if more than three remain.
 
     Returns the inner and the middle size, then each tensor's three strides, innermost first.
 
@@ -14,7 +44,7 @@ def three_dimensions(shape: Sequence[int], first: Sequence[int], second: Sequenc
     (24, 1, 1, 0, 0, 2, 0, 0)
     """
     merged: list[list[int]] = []
-    for size, *steps in reversed(list(zip(shape, first, second, strict=True))):
+    for size, *steps in reversed(list(zip(shape, *strides, strict=True))):
         if size == 1:
             continue
         if merged and steps == [merged[-1][0] * inner for inner in merged[-1][1:]]:
@@ -23,5 +53,27 @@ def three_dimensions(shape: Sequence[int], first: Sequence[int], second: Sequenc
             merged.append([size, *steps])
     if len(merged) > 3:
         return None
-    sizes, first, second = zip(*merged, *[[1, 0, 0]] * (3 - len(merged)), strict=True)
-    return *sizes[:2], *first, *second
+    sizes, *walks = zip(*merged, *[[1] + [0] * len(strides)] * (3 - len(merged)), strict=True)
+    return *sizes[:2], *(step for walk in walks for step in walk)
+
+
+def blocks(*operands: Any, most: int = BLOCK_ELEMENTS) -> Iterator[tuple[Any, ...]]:
+    """Views of operands that broadcast against each other, which together cover them in `most` elements at a time.
+
+    A dimension of size 1 stays so, and rows along the first dimension stay whole unless they are longer than `most`.
+
+    >>> import torch
+    >>> [[list(view.shape) for view in block] for block in blocks(torch.ones(3, 4), torch.ones(3, 1), most=8)]
+    [[[2, 4], [2, 1]], [[1, 4], [1, 1]]]
+    """
+    shape = joint_shape(*operands)
+    if shape.numel() <= most:
+        yield operands
+        return
+    axis = next(axis for axis in range(-len(shape), 0) if shape[axis] > 1)
+    step = max(1, most * shape[axis] // shape.numel())
+    is_cut = [isinstance(each, Tensor) and each.numel() > 1 and each.shape[axis] > 1 for each in operands]
+    for start in range(0, shape[axis], step):
+        length = min(step, shape[axis] - start)
+        views = [each.narrow(axis, start, length) if cut else each for each, cut in zip(operands, is_cut, strict=True)]
+        yield from blocks(*views, most=most)

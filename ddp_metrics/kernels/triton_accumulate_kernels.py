@@ -3,57 +3,35 @@
 import triton
 import triton.language as tl
 
-from ddp_metrics.kernels import reference, rows
+from ddp_metrics.kernels import buckets, rows
+from ddp_metrics.kernels.reference import ByteRule
 from ddp_metrics.kernels.triton_launch import unspecialised
+from ddp_metrics.kernels.triton_operands import offset, place, read, terms
 
 _KEEP, _SIGN, _TICKET = tl.constexpr(rows.KEEP), tl.constexpr(rows.SIGN), tl.constexpr(rows.TICKET)
 _FADE, _AGE = tl.constexpr(rows.FADE), tl.constexpr(rows.AGE)
 _STEP_NANS, _STEP_PEAK = tl.constexpr(rows.STEP_NANS), tl.constexpr(rows.STEP_PEAK)
 _NANS, _PEAK = tl.constexpr(rows.NANS), tl.constexpr(rows.PEAK)
 _STEP, _TOTAL = tl.constexpr(rows.STEP.start), tl.constexpr(rows.TOTAL.start)
-_BAD_LABEL_BITS = tl.constexpr(reference.BAD_LABEL_BITS)
-
-
-@triton.jit
-def _read(pointer: tl.tensor, bits: tl.tensor, offsets: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """A block of an operand as float64. A Python number comes as its bits: Triton would narrow a float to 32."""
-    if pointer is None:
-        block = (offsets.to(tl.int64) * 0 + bits).to(tl.float64, bitcast=True)
-    else:
-        loaded = tl.load(pointer + offsets, mask=inside)
-        if loaded.dtype == tl.bfloat16:
-            loaded = loaded.to(tl.float32)
-        block = loaded.to(tl.float64)
-    return block
-
-
-@triton.jit
-def _terms(value: tl.tensor, weight: tl.tensor, inside: tl.tensor, SKIP: tl.constexpr) -> tl.tuple:
-    """For each element, `reference.terms` and then `reference.extremes`. The compiler drops what is not used."""
-    valid = (weight >= 0) & (tl.abs(weight) < float("inf"))
-    finite = tl.abs(value) < float("inf")
-    present = inside & valid & (weight > 0)
-    kept = present
-    if SKIP:
-        kept = present & (finite | (value.to(tl.int64, bitcast=True) == _BAD_LABEL_BITS))
-    poison = tl.where(inside & ~valid, float("nan"), 0.0)
-    total, count = tl.where(kept, value * weight, poison), tl.where(kept, weight, poison)
-    nonfinite = tl.where(present & ~finite, 1.0, 0.0)
-    ranked = kept & (tl.abs(value) <= float("inf"))
-    highest, negated_lowest = tl.where(ranked, value, float("-inf")), tl.where(ranked, -value, float("-inf"))
-    return total, count, nonfinite, tl.where(kept & ~ranked, 1.0, 0.0), highest, negated_lowest
+_ROW, _STEP_BYTES, _BYTES = tl.constexpr(rows.ROW), tl.constexpr(rows.STEP_BYTES), tl.constexpr(rows.BYTES)
+_OF_BATCH, _WEIGHTED = tl.constexpr(int(ByteRule.OF_BATCH)), tl.constexpr(int(ByteRule.WEIGHTED))
+_STEP_HISTOGRAM, _HISTOGRAM = tl.constexpr(rows.STEP_HISTOGRAM.start), tl.constexpr(rows.HISTOGRAM.start)
+_BUCKETS, _ZERO, _NAN = tl.constexpr(buckets.BUCKETS), tl.constexpr(buckets.ZERO), tl.constexpr(buckets.NAN)
+_FINE_STEPS, _STEPS = tl.constexpr(buckets.FINE_STEPS), tl.constexpr(buckets.STEPS)
+_POWERS, _INFINITE = tl.constexpr(buckets.POWERS), tl.constexpr(buckets.INFINITE)
 
 
 @triton.jit
 def _rows_of(tables: tl.tuple, listed: tl.tensor, lane: tl.tensor, used: tl.tensor) -> tl.tensor:
     """A row for each lane: of those whose addresses are `listed`, or else of `tables`."""
     if listed is None:
-        row = tables[0] + lane * 0
+        # As integers, because Triton 3.6 to 3.8 cannot select among pointers for AMD's cards.
+        address = tables[0].to(tl.int64) + lane * 0
         for position in tl.static_range(1, len(tables)):
-            row = tl.where(lane == position, tables[position], row)
+            address = tl.where(lane == position, tables[position].to(tl.int64), address)
     else:
-        row = tl.load(listed + lane, mask=used).to(tl.pointer_type(tl.float64))
-    return row
+        address = tl.load(listed + lane, mask=used)
+    return address.to(tl.pointer_type(tl.float64))
 
 
 @triton.jit
@@ -95,20 +73,51 @@ def add_scalars_kernel(
     weights: tl.tensor,
     value_bits: tl.int64,
     weight_bits: tl.int64,
-    stride: tl.int64,
+    value_step: tl.int64,
+    weight_step: tl.int64,
     SKIP: tl.constexpr,
     PEAKS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """With a `stride` of 0 all rows take the same scalars, and with 1 each takes its own."""
+    """With a step of 0 all rows take the same scalar, and with 1 each takes its own."""
     lane = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     used = lane < number
-    value, weight = _read(values, value_bits, lane * stride, used), _read(weights, weight_bits, lane * stride, used)
-    total, count, nonfinite, nans, highest, negated_lowest = _terms(value, weight, used, SKIP)
+    value = read(values, value_bits, lane * value_step, used)
+    weight = read(weights, weight_bits, lane * weight_step, used)
+    total, count, nonfinite, nans, highest, negated_lowest = terms(value, weight, used, SKIP)
     row = _rows_of(tables, listed, lane, used)
     _fold(row, used, total, count, nonfinite)
     if PEAKS:
         _fold_extremes(row, used, nans, highest, negated_lowest)
+
+
+@triton.jit
+def _bucket_of(value: tl.tensor) -> tl.tensor:
+    """`buckets.bucket_of` for float64."""
+    bits = value.to(tl.int64, bitcast=True)
+    leading = (bits >> 45).to(tl.int32)
+    exponent, halves = (leading >> 7) & 2047, leading & 127
+    step = tl.minimum((halves + 1) >> 1, (halves + (2 * _FINE_STEPS + 2)) >> 2)
+    magnitude = tl.minimum(tl.maximum(step + (exponent - (1023 - _POWERS)) * _STEPS + 1, 0), _INFINITE)
+    return tl.where(value != value, _NAN, tl.where(bits < 0, -magnitude, magnitude) + _ZERO)
+
+
+@triton.jit
+def _fold_histogram(table: tl.tensor, LANES: tl.constexpr) -> None:
+    # Other threads of this program may not have finished adding.
+    tl.debug_barrier()
+    start = 0
+    while start < _BUCKETS:
+        bucket = start + tl.arange(0, LANES)
+        inside = bucket < _BUCKETS
+        step = tl.load(table + _STEP_HISTOGRAM + bucket, mask=inside, volatile=True)
+        tl.store(table + _HISTOGRAM + bucket, tl.load(table + _HISTOGRAM + bucket, mask=inside) + step, mask=inside)
+        start += LANES
+
+
+@triton.jit
+def _valid_amount(amount: tl.tensor) -> tl.tensor:
+    return tl.where((amount >= 0) & (amount < float("inf")), amount, float("nan"))
 
 
 @triton.jit
@@ -126,7 +135,13 @@ def add_elements_kernel(
     weights: tl.tensor,
     value_bits: tl.int64,
     weight_bits: tl.int64,
+    value_step: tl.int64,
+    weight_step: tl.int64,
+    thirds: tl.tensor,
+    third_bits: tl.int64,
+    byte_rule: tl.int64,
     partials: tl.tensor,
+    programs: tl.int64,
     numel: tl.int64,
     inner_size: tl.int64,
     middle_size: tl.int64,
@@ -136,66 +151,116 @@ def add_elements_kernel(
     weight_inner: tl.int64,
     weight_middle: tl.int64,
     weight_outer: tl.int64,
+    third_inner: tl.int64,
+    third_middle: tl.int64,
+    third_outer: tl.int64,
     SKIP: tl.constexpr,
     PEAKS: tl.constexpr,
+    EXTRA: tl.constexpr,
     SLOTS: tl.constexpr,
     LANES: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
-    program, programs = tl.program_id(0), tl.num_programs(0)
+    """An input of `numel` elements takes `programs` programs.
+
+    In a grid of that many, all rows take the one input. In a larger grid each row takes its own, and the inputs lie
+    `value_step` and `weight_step` apart.
+    """
+    source, program = tl.program_id(0) // programs, tl.program_id(0) % programs
     zeros, lowest = tl.zeros([LANES], tl.float64), tl.full([LANES], float("-inf"), tl.float64)
-    totals, counts, nonfinites, nan_counts, highs, negated_lows = zeros, zeros, zeros, zeros, lowest, lowest
-    start = program.to(tl.int64) * LANES
+    totals, counts, nonfinites, nan_counts, highs, negated_lows, sizes = (
+        zeros,
+        zeros,
+        zeros,
+        zeros,
+        lowest,
+        lowest,
+        zeros,
+    )
+    start = program * LANES
     while start < numel:
         index = start + tl.arange(0, LANES)
-        inside = index < numel
-        value_at, weight_at = index * value_inner, index * weight_inner
-        # Division is slow, and one dimension needs none.
-        if inner_size < numel:
-            inner, rest = index % inner_size, index // inner_size
-            middle, outer = rest % middle_size, rest // middle_size
-            value_at = inner * value_inner + middle * value_middle + outer * value_outer
-            weight_at = inner * weight_inner + middle * weight_middle + outer * weight_outer
-        value, weight = _read(values, value_bits, value_at, inside), _read(weights, weight_bits, weight_at, inside)
-        terms = _terms(value, weight, inside, SKIP)
-        totals, counts, nonfinites = totals + terms[0], counts + terms[1], nonfinites + terms[2]
+        inside, at = index < numel, place(index, numel, inner_size, middle_size)
+        value_at = source * value_step + offset(at, value_inner, value_middle, value_outer)
+        weight_at = source * weight_step + offset(at, weight_inner, weight_middle, weight_outer)
+        value, weight = read(values, value_bits, value_at, inside), read(weights, weight_bits, weight_at, inside)
+        third = read(thirds, third_bits, offset(at, third_inner, third_middle, third_outer), inside)
+        if EXTRA == "hits":
+            value = tl.where(value != value, value, tl.where(value < third, 1.0, 0.0).to(tl.float64))
+        found = terms(value, weight, inside, SKIP)
+        totals, counts, nonfinites = totals + found[0], counts + found[1], nonfinites + found[2]
         if PEAKS:
-            nan_counts += terms[3]
-            highs, negated_lows = tl.maximum(highs, terms[4]), tl.maximum(negated_lows, terms[5])
+            nan_counts += found[3]
+            highs, negated_lows = tl.maximum(highs, found[4]), tl.maximum(negated_lows, found[5])
+        if EXTRA == "bytes":
+            size = _valid_amount(third)
+            # Bad bytes are kept even beside a skipped value, so that they are seen.
+            kept = (found[1] > 0) | ((found[2] > 0) & (size != size))
+            sizes += tl.where(kept, tl.where(byte_rule == _WEIGHTED, size * weight, size), 0.0)
+        if EXTRA == "histogram":
+            tl.atomic_add(tables[0] + _STEP_HISTOGRAM + _bucket_of(value), weight, mask=found[1] > 0, sem="relaxed")
         start += programs * LANES
 
     total, count, nonfinite = tl.sum(totals), tl.sum(counts), tl.sum(nonfinites)
     if PEAKS:
         nans, highest, negated_lowest = tl.sum(nan_counts), tl.max(highs), tl.max(negated_lows)
+    if EXTRA == "bytes":
+        num_bytes = tl.sum(sizes)
     is_last = programs == 1
     if programs > 1:
         # Float atomics would add in another order at each run. Instead each program leaves its sums, and the one
         # that draws the last ticket adds them up in a fixed order.
-        tl.store(partials + program, total)
-        tl.store(partials + PROGRAMS + program, count)
-        tl.store(partials + 2 * PROGRAMS + program, nonfinite)
+        mine, field = partials + source * programs, tl.num_programs(0).to(tl.int64)
+        tl.store(mine + program, total)
+        tl.store(mine + field + program, count)
+        tl.store(mine + 2 * field + program, nonfinite)
         if PEAKS:
-            tl.store(partials + 3 * PROGRAMS + program, nans)
-            tl.store(partials + 4 * PROGRAMS + program, highest)
-            tl.store(partials + 5 * PROGRAMS + program, negated_lowest)
+            tl.store(mine + 3 * field + program, nans)
+            tl.store(mine + 4 * field + program, highest)
+            tl.store(mine + 5 * field + program, negated_lowest)
+        if EXTRA == "bytes":
+            tl.store(mine + 6 * field + program, num_bytes)
         tl.debug_barrier()
-        is_last = tl.atomic_add(tables[0] + _TICKET, 1.0, sem="acq_rel") == programs - 1
+        ticket = _rows_of(tables, listed, source, source < number) + _TICKET
+        is_last = tl.atomic_add(ticket, 1.0, sem="acq_rel") == programs - 1
         if is_last:
-            total = tl.sum(_partial_sums(partials, programs, 0.0, PROGRAMS))
-            count = tl.sum(_partial_sums(partials + PROGRAMS, programs, 0.0, PROGRAMS))
-            nonfinite = tl.sum(_partial_sums(partials + 2 * PROGRAMS, programs, 0.0, PROGRAMS))
+            total = tl.sum(_partial_sums(mine, programs, 0.0, PROGRAMS))
+            count = tl.sum(_partial_sums(mine + field, programs, 0.0, PROGRAMS))
+            nonfinite = tl.sum(_partial_sums(mine + 2 * field, programs, 0.0, PROGRAMS))
             if PEAKS:
-                nans = tl.sum(_partial_sums(partials + 3 * PROGRAMS, programs, 0.0, PROGRAMS))
-                highest = tl.max(_partial_sums(partials + 4 * PROGRAMS, programs, float("-inf"), PROGRAMS))
-                negated_lowest = tl.max(_partial_sums(partials + 5 * PROGRAMS, programs, float("-inf"), PROGRAMS))
-            tl.store(tables[0] + _TICKET, 0.0)
+                nans = tl.sum(_partial_sums(mine + 3 * field, programs, 0.0, PROGRAMS))
+                highest = tl.max(_partial_sums(mine + 4 * field, programs, float("-inf"), PROGRAMS))
+                negated_lowest = tl.max(_partial_sums(mine + 5 * field, programs, float("-inf"), PROGRAMS))
+            if EXTRA == "bytes":
+                num_bytes = tl.sum(_partial_sums(mine + 6 * field, programs, 0.0, PROGRAMS))
+            tl.store(ticket, 0.0)
     if is_last:
-        first = 0
-        while first < number:
+        first, end = source, tl.where(tl.num_programs(0) > programs, source + 1, number)
+        while first < end:
             lane = first + tl.arange(0, SLOTS)
-            used = lane < number
+            used = lane < end
             row = _rows_of(tables, listed, lane, used)
             _fold(row, used, total, count, nonfinite)
             if PEAKS:
                 _fold_extremes(row, used, nans, highest, negated_lowest)
             first += SLOTS
+        if EXTRA == "bytes":
+            if byte_rule == _OF_BATCH:
+                of_batch = _valid_amount(read(thirds, third_bits, source, is_last))
+                num_bytes = tl.where((count > 0) | (of_batch != of_batch), of_batch, 0.0)
+            tl.store(tables[0] + _STEP_BYTES, num_bytes)
+            tl.store(tables[0] + _BYTES, tl.load(tables[0] + _BYTES) + num_bytes)
+        if EXTRA == "histogram":
+            _fold_histogram(tables[0], LANES)
+
+
+@unspecialised
+def make_room_kernel(window: tl.tensor, cells: tl.int64, LANES: tl.constexpr) -> None:
+    """`reference.make_room`, from the oldest totals to the newest, so that none is overwritten before it has moved."""
+    end = cells
+    while end > _ROW:
+        target = end - 1 - tl.arange(0, LANES)
+        moved = tl.load(window + target - 3, mask=target >= _ROW)
+        tl.debug_barrier()
+        tl.store(window + target, moved, mask=target >= _ROW)
+        end -= LANES

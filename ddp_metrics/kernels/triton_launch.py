@@ -1,8 +1,13 @@
-"""Launches a compiled Triton kernel directly. The ordinary launch spends most of its time working out which to take."""
+"""Builds, checks and launches a Triton kernel.
+
+After its first use a variant is launched directly, since Triton's ordinary launch spends most of its time working out
+which variant to take.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Final
 
 import torch
@@ -10,9 +15,14 @@ import triton
 from torch import Tensor
 from triton.runtime import JITFunction, driver
 
+from ddp_metrics.inputs import Operand
 from ddp_metrics.kernels.devices import is_capturing
-from ddp_metrics.kernels.paths import BuildError
+from ddp_metrics.kernels.paths import PLAIN_TORCH_VARIABLE, BuildError, DeclinedError, OldCardError
+from ddp_metrics.kernels.reference import float_bits
+from ddp_metrics.kernels.trial import Trial
 
+# The atomic that orders the programs of one launch needs this compute capability.
+OLDEST_CARD: Final = 70
 # The direct launch calls Triton's launcher as its `JITFunction.run` does. These versions are tested to agree.
 DIRECT_VERSIONS: Final = ("3.6", "3.7", "3.8", "3.9")
 IS_DIRECT = triton.__version__.rpartition(".")[0] in DIRECT_VERSIONS
@@ -31,12 +41,28 @@ def unspecialised(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
 
 
-class Launcher:
-    """Launches an `unspecialised` kernel. Only its first argument may be a tuple, of 16-byte aligned tensors."""
+def pointer_and_bits(operand: Operand) -> tuple[Tensor | None, int]:
+    """An operand as `triton_operands.read` takes it."""
+    return (None, float_bits(operand)) if isinstance(operand, float) else (operand, 0)
 
-    def __init__(self, kernel: Any, *, fuse: bool) -> None:
-        self.kernel, self._fuse = kernel, fuse
+
+def dtype_of(operand: object) -> torch.dtype | None:
+    return operand.dtype if isinstance(operand, Tensor) else None
+
+
+class Launcher:
+    """Launches an `unspecialised` kernel. Only its first argument may be a tuple, of 16-byte aligned tensors.
+
+    Args:
+        check: Runs a variant on a device, and raises if a result is wrong. No variant sees a user's data before it has
+            passed. It is None for a kernel that always follows another, whose check then runs both.
+        fuse: Whether the compiler may fuse a multiplication with an addition, which changes the last bit.
+    """
+
+    def __init__(self, kernel: Any, check: Callable[[torch.device, Any], None] | None, *, fuse: bool) -> None:
+        self.kernel, self._check, self._fuse = kernel, check, fuse
         self.is_compiled = isinstance(kernel, JITFunction)
+        self.passed: set[tuple[torch.device, Hashable]] = set()
         self._built: dict[Hashable, tuple[Any, ...]] = {}
 
     def __call__(self, device: torch.device, variant: Hashable, programs: int, warps: int, *arguments: Any) -> None:
@@ -45,44 +71,78 @@ class Launcher:
         direct = (tuple(map(_address, arguments[0])), *arguments[1:]) if type(arguments[0]) is tuple else arguments
         if self.relaunch(device, variant, programs, direct):
             return
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            options = {"num_warps": warps, "enable_fp_fusion": self._fuse}
-            compiled = self._build(device, arguments, options) if self.is_compiled else None
-            self.kernel[(programs,)](*arguments, **options)
-            if compiled is not None and IS_DIRECT:
-                active = driver.active
-                self._built[device, variant] = (
-                    *(compiled.run, compiled.function, compiled.packed_metadata, active.get_current_device()),
-                    *(active.get_current_device, active.get_current_stream),
-                    triton.knobs.runtime.launch_enter_hook.calls,
-                    # Freeing it would unload the function.
-                    compiled,
-                )
+        if (trial := Trial.current()) is not None:
+            trial.launched.add((self, variant))
+            # Under a name of its own, so that no update finds the variant before it has passed.
+            variant = Trial, variant
+            if self.relaunch(device, variant, programs, direct):
+                return
+        elif (device, variant) not in self.passed:
+            self._require_pass(device, variant)
+        self._launch_through_triton(device, variant, programs, warps, arguments)
 
     def relaunch(self, device: torch.device, variant: Hashable, programs: int, arguments: tuple[Any, ...]) -> bool:
         """The direct launch, where a tensor may be given by its address. False if the ordinary one is needed."""
         if (built := self._built.get((device, variant))) is None:
             return False
-        run, function, metadata, built_on, current_device, current_stream, profilers, _ = built
-        if current_device() != built_on or profilers:
+        run, function, metadata, built_on, current_device, current_stream, knobs, _ = built
+        # Profilers add to these chains of hooks, or replace them. Only the ordinary launch calls hooks.
+        has_hooks = getattr(knobs.launch_enter_hook, "calls", True) or getattr(knobs.launch_exit_hook, "calls", True)
+        if has_hooks or current_device() != built_on:
             return False
-        run(programs, 1, 1, current_stream(built_on), function, metadata, None, None, None, *arguments)
+        try:
+            run(programs, 1, 1, current_stream(built_on), function, metadata, None, None, None, *arguments)
+        except Exception as error:
+            raise _launch_error(error) from error
         return True
 
-    def _build(self, device: torch.device, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Compile and load, apart from the launch, so that only a failure here retires the kernel."""
+    def _launch_through_triton(
+        self, device: torch.device, variant: Hashable, programs: int, warps: int, arguments: tuple[Any, ...]
+    ) -> None:
+        # Triton launches on the current device, wherever the tensors are.
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            try:
+                compiled = self.kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=self._fuse)
+            except Exception as error:
+                if Trial.current() is not None:
+                    raise
+                raise _launch_error(error) from error
+            if self.is_compiled and IS_DIRECT:
+                active = driver.active
+                self._built[device, variant] = (
+                    *(compiled.run, compiled.function, compiled.packed_metadata, active.get_current_device()),
+                    *(active.get_current_device, active.get_current_stream, triton.knobs.runtime),
+                    # Freeing it would unload the function.
+                    compiled,
+                )
+
+    def _require_pass(self, device: torch.device, variant: Hashable) -> None:
+        if is_capturing(device):
+            # The check must read its results, which a capture forbids.
+            raise DeclinedError
+        trial = Trial(device, partial(self._build_and_check, device, variant))
         try:
-            compiled = self.kernel.warmup(*arguments, grid=(1,), **options)
-            # Indexing by a grid loads it onto the device.
-            compiled[1, 1, 1]
+            trial.wait()
         except Exception as error:
+            # That is no fault of the kernel's, and the next update may find room.
             if isinstance(error, MemoryError) or "out of memory" in str(error):
                 raise
-            # Loading may be forbidden during a capture, and work at any other time.
-            if is_capturing(device):
-                raise ValueError(
-                    "A kernel had to be built during the capture of a CUDA graph. Make the same update once before it."
-                ) from error
             raise BuildError from error
-        return compiled
+        for launcher, launched in trial.launched:
+            launcher.passed.add((device, launched))
+        assert (device, variant) in self.passed, "The check has run another variant than the one that it was given."
+
+    def _build_and_check(self, device: torch.device, variant: Hashable) -> None:
+        if self.is_compiled:
+            target = driver.active.get_current_target()
+            if target.backend == "cuda" and target.arch < OLDEST_CARD:
+                raise OldCardError
+        assert self._check is not None
+        self._check(device, variant)
+
+
+def _launch_error(cause: Exception) -> RuntimeError:
+    return RuntimeError(
+        f"A Triton kernel of ddp_metrics could not be launched: {cause}\nAn earlier fault on the GPU can show here "
+        f"too. To rule out these kernels, set {PLAIN_TORCH_VARIABLE}=1."
+    )

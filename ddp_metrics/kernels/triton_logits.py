@@ -1,15 +1,17 @@
 """Each token's statistics in one pass over its logits. An output that is None is not worked out."""
 
+import sys
+from functools import partial
 from typing import Final
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ddp_metrics.kernels import reference
+from ddp_metrics.kernels import checks, reference
 from ddp_metrics.kernels.logit_moments import LOG2_E, Columns
 from ddp_metrics.kernels.strides import three_dimensions
-from ddp_metrics.kernels.triton_launch import Launcher, unspecialised
+from ddp_metrics.kernels.triton_launch import Launcher, dtype_of, unspecialised
 
 MAX_LANES: Final = 2048
 # In the order of the kernel's arguments.
@@ -218,7 +220,9 @@ def token_statistics_kernel(
         _store(beatings, token, blank)
 
 
-TOKEN_STATISTICS: Final = Launcher(token_statistics_kernel, fuse=True)
+TOKEN_STATISTICS: Final = Launcher(
+    token_statistics_kernel, partial(checks.check_logits, sys.modules[__name__]), fuse=True
+)
 
 
 def write_columns(
@@ -240,5 +244,5 @@ def write_columns(
     constants = ignore_index is not None, stride == 1, lanes, total, weighted, beating
     tensors = logits, target, label_logits, *map(out.get, OUTPUTS)
     arguments = *tensors, vocabulary, stride, ignore_index or 0, *walk, *constants
-    variant = logits.dtype, target.dtype, None if label_logits is None else label_logits.dtype, *out, constants
+    variant = logits.dtype, target.dtype, dtype_of(label_logits), tuple(out), constants
     TOKEN_STATISTICS(logits.device, variant, target.numel(), max(1, lanes // 256), *arguments)

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ddp_metrics.inputs import Operand, describe, integer_tensor, joint_shape, require_fit, weighted, whole_number
-from ddp_metrics.kernels import reference
-from ddp_metrics.kernels.devices import CPU, transfer, widest_dtype
+from ddp_metrics.kernels import moments, paths
+from ddp_metrics.kernels.devices import CPU, widen
+from ddp_metrics.kernels.dispatch import add_groups
+from ddp_metrics.kernels.strides import blocks
 from ddp_metrics.state.parts import Keys, Part
 from ddp_metrics.state.tally import Commit, RowsPart, Tally
 
@@ -44,7 +46,8 @@ class GroupedTally(Tally):
     def __init__(self, groups: int | tuple[str, ...]) -> None:
         self.labels, self._size = (None, groups) if isinstance(groups, int) else (groups, len(groups))
         self._id_of = {name: index for index, name in enumerate(self.labels or ())}
-        self._step: tuple[Tensor, Tensor] | None = None
+        self._step: Tensor | None = None
+        """The `segments` of the latest update, which `moments.add_groups` describes."""
         super().__init__()
 
     @property
@@ -52,7 +55,7 @@ class GroupedTally(Tally):
         return {"groups": self._size if self.labels is None else list(self.labels)}
 
     def blank(self, device: torch.device) -> Tensor:
-        return torch.zeros(len(self.reductions) * (self._size + 1), dtype=widest_dtype(device), device=device)
+        return torch.zeros(len(self.reductions) * (self._size + 1), dtype=torch.float64, device=device)
 
     def reset(self) -> None:
         self.settle()
@@ -71,18 +74,9 @@ class GroupedTally(Tally):
     def step_snapshot(self) -> list[Part]:
         table = self._table(self.blank(self.device))
         if self._step is not None:
-            ids, rows = self._step
-            self.add_rows(table, transfer(ids, table.device), transfer(rows, table.device).to(table.dtype))
+            segments = widen(self._step, table.device)
+            moments.merge_into(table, segments[0].long(), segments[1:].T)
         return [self.part_of(_without_strays(table))]
-
-    def rows_of_input(self, value: Operand, weight: Operand, shape: torch.Size) -> Tensor:
-        """A row for each id of a tensor of `shape`. To scatter single elements, with repeats, is slow on a GPU."""
-        terms = reference.terms(value, weight, self.skips_nonfinite, self.device)
-        return terms.sum_to_size(3, *(shape or [1] * (terms.ndim - 1))).reshape(3, shape.numel()).T
-
-    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        # Unlike `index_add_`, this adds in a fixed order on a GPU.
-        table.index_put_((ids,), rows, accumulate=True)
 
     def part_of(self, rows: Tensor) -> Part:
         return RowsPart(rows)
@@ -93,12 +87,10 @@ class GroupedTally(Tally):
     def prepare(self, value: Any, weight: Any, group: Any) -> Commit:
         values, weights = weighted(value, weight)
         ids = self._checked_ids(group, joint_shape(values, weights))
+        # On the CPU, looking costs no sync.
         is_readable = isinstance(ids, Tensor) and ids.is_cpu and (isinstance(weights, float) or weights.is_cpu)
-        if isinstance(ids, Tensor) and is_readable and not is_compiling() and (stray := self._strays(ids)).any():
-            stray = stray & (torch.as_tensor(weights, device=CPU) > 0)
-            if stray.any():
-                first = ids.expand(stray.shape)[stray][0].item()
-                raise ValueError(f"`group` holds the id {first}, which is not between 0 and {self._size - 1}.")
+        if isinstance(ids, Tensor) and is_readable and paths.has_cpu_path and not is_compiling():
+            self._refuse_strays(ids, weights)
         self.pass_gate()
         return partial(self._add, values, weights, ids)
 
@@ -119,7 +111,7 @@ class GroupedTally(Tally):
                 )
             numbers = [self._id_of_name(name) for name in group]
             return torch.tensor(numbers, dtype=torch.int64, device=CPU).view(shape[:1] + (1,) * (len(shape) - 1))
-        ids = integer_tensor(group, "group").long()
+        ids = integer_tensor(group, "group")
         if ids.numel() == 1 and (ids.ndim == 0 or shape.numel() == 1):
             return ids.reshape(())
         require_fit(ids, "group", shape)
@@ -132,16 +124,19 @@ class GroupedTally(Tally):
             raise ValueError(f"`group` is {name!r}, which is none of the groups {self.labels or self._size!r:.200}.")
         return self._id_of[name]
 
-    def _strays(self, ids: Tensor) -> Tensor:
-        return (ids < 0) | (ids >= self._size)
+    def _refuse_strays(self, ids: Tensor, weights: Operand) -> None:
+        """An id may be out of range where it has no weight, as that of padding is."""
+        for part, weight in blocks(ids, weights):
+            wide = part.long()
+            if (stray := (wide < 0) | (wide >= self._size)).any():
+                stray = stray & (torch.as_tensor(weight, device=CPU) > 0)
+                if stray.any():
+                    first = wide.expand(stray.shape)[stray][0].item()
+                    raise ValueError(f"`group` holds the id {first}, which is not between 0 and {self._size - 1}.")
 
     def _add(self, value: Operand, weight: Operand, group: int | Tensor) -> None:
-        device = self.move_to_input(value, weight, group)
-        ids = torch.full((), group, device=device) if isinstance(group, int) else transfer(group, device)
-        rows = self.rows_of_input(value, weight, ids.shape)
-        ids = ids.masked_fill(self._strays(ids), self._size).flatten()
-        self.add_rows(self._table(self.data), ids, rows)
-        self._step = ids, rows
+        self.move_to_input(value, weight, group)
+        self._step = add_groups(self.data, len(self.reductions), value, weight, group, self.skips_nonfinite)
         self.log.note_update()
 
 

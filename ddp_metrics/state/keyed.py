@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ddp_metrics.inputs import Operand, describe, weighted
+from ddp_metrics.inputs import Operand, amount, describe, weighted
 from ddp_metrics.kernels import cpu
-from ddp_metrics.kernels.devices import CPU, transfer, widen, widest_dtype
-from ddp_metrics.kernels.dispatch import accumulate
+from ddp_metrics.kernels.devices import CPU, transfer, widen
+from ddp_metrics.kernels.dispatch import accumulate_each, accumulate_rows
 from ddp_metrics.kernels.reference import Mode
 from ddp_metrics.kernels.rows import KEEP, ROW, SETTINGS, STEP, TOTAL
 from ddp_metrics.state.parts import Keys, Part
@@ -80,9 +80,13 @@ class KeyedTally(Tally):
         return NO_SUM_OF_UPDATES
 
     def blank(self, device: torch.device, rows: int = 0) -> Tensor:
-        data = torch.zeros(rows or max(len(self._row_of), 1), ROW, dtype=widest_dtype(device), device=device)
+        data = torch.zeros(rows or max(len(self._row_of), 1), ROW, dtype=torch.float64, device=device)
         data[:, KEEP].fill_(1.0)
         return data.view(-1)
+
+    def bind(self, data: Tensor) -> None:
+        super().bind(data)
+        self._views: dict[int, Tensor] = {}
 
     def reset(self) -> None:
         self._seen, self._step_keys, self._most_keys = {}, [], MAX_KEYS
@@ -136,7 +140,7 @@ class KeyedTally(Tally):
         room = self._most_keys - len(self._seen)
         if len(value) > room and sum(key not in self._seen for key in value) > room:
             raise ValueError(f"KeyedMean holds at most {MAX_KEYS:,} keys. For many numbered groups, use GroupedMean.")
-        entries = {}
+        entries, weight = {}, weight if weight is None else amount(weight, "weight")
         for key, each in value.items():
             if not isinstance(key, str):
                 raise TypeError(f"The keys of `value` must be strings, got {describe(key)}.")
@@ -150,14 +154,24 @@ class KeyedTally(Tally):
     def _add(self, entries: dict[str, tuple[Operand, Operand]]) -> None:
         self.move_to_input(*[each for pair in entries.values() for each in pair])
         self._admit(entries)
-        self._step_keys, mode = list(entries), Mode(self.skips_nonfinite)
-        for key, (value, weight) in entries.items():
-            start = self._row_of[key] * ROW
-            if not is_compiling() and self.cells is not None and cpu.takes(value, weight):
-                cpu.accumulate([self.cells[start:]], value, weight, mode)
-            else:
-                accumulate([self.data], value, weight, mode, start)
+        self._step_keys, skip = list(entries), self.skips_nonfinite
+        rows, inputs = [self._row_of[key] for key in entries], list(entries.values())
+        if not inputs:
+            pass
+        elif is_compiling():
+            accumulate_rows(self.data, rows, [value for value, _ in inputs], inputs[0][1], skip)
+        elif self.cells is not None and all(cpu.takes(*pair) for pair in inputs):
+            for row, pair in zip(rows, inputs, strict=True):
+                cpu.accumulate([self.cells[row * ROW :]], *pair, Mode(skip))
+        else:
+            accumulate_each([self._view(row) for row in rows], inputs, Mode(skip))
         self.log.note_update()
+
+    def _view(self, row: int) -> Tensor:
+        # Kept, since to make one takes a third of the time of a launch.
+        if (view := self._views.get(row)) is None:
+            view = self._views[row] = self.data[row * ROW : (row + 1) * ROW]
+        return view
 
     def _admit(self, keys: Collection[str]) -> None:
         for key in keys:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ddp_metrics.inputs import Operand, weighted
-from ddp_metrics.kernels import cpu, moments
-from ddp_metrics.kernels.devices import widen, widest_dtype
+from ddp_metrics.kernels import moments
+from ddp_metrics.kernels.devices import widen
+from ddp_metrics.kernels.dispatch import add_moments
 from ddp_metrics.state.grouped import GroupedTally
 from ddp_metrics.state.parts import Packed, Part
 from ddp_metrics.state.tally import FIELDS, Commit, Tally
@@ -51,7 +50,6 @@ class MomentTally(Tally):
     unused_keywords = ("group",)
 
     def __init__(self, *, by_row: bool) -> None:
-        self._by_row = by_row
         self.reductions = dict.fromkeys((*FIELDS, *(moments.OF_ROWS if by_row else moments.OF_ELEMENTS)), "sum")
         self._width = len(self.reductions)
         super().__init__()
@@ -61,7 +59,7 @@ class MomentTally(Tally):
         return _NOT_ADDITIVE
 
     def blank(self, device: torch.device) -> Tensor:
-        return torch.zeros(2 * self._width, dtype=widest_dtype(device), device=device)
+        return torch.zeros(2 * self._width, dtype=torch.float64, device=device)
 
     def reset(self) -> None:
         self.settle()
@@ -84,13 +82,8 @@ class MomentTally(Tally):
         return partial(self._add, values, weights)
 
     def _add(self, value: Operand, weight: Operand) -> None:
-        device, skip = self.move_to_input(value, weight), self.skips_nonfinite
-        if not is_compiling() and (cells := self.cells) is not None and cpu.takes(value, weight):
-            latest = moments.on_host(value, weight, skip, self._by_row)
-            cells[:] = memoryview(array("d", moments.merged_on_host(cells[: self._width], latest) + latest))
-        else:
-            step = (moments.of_rows if self._by_row else moments.of_elements)(value, weight, skip, device)
-            self.data.copy_(torch.cat([moments.merged(torch.cat([self.totals(), step])), step[0]]))
+        self.move_to_input(value, weight)
+        add_moments(self.data, value, weight, self.skips_nonfinite)
         self.log.note_update()
 
 
@@ -102,12 +95,6 @@ class GroupedMomentTally(GroupedTally):
     @property
     def obstacle_to_adding_up(self) -> str | None:
         return _NOT_ADDITIVE
-
-    def rows_of_input(self, value: Operand, weight: Operand, shape: torch.Size) -> Tensor:
-        return moments.of_elements(value, weight, self.skips_nonfinite, self.device, shape)
-
-    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        moments.merge_into(table, ids, rows)
 
     def part_of(self, rows: Tensor) -> Part:
         return _MomentsPart(rows, list(self.reductions))

@@ -11,7 +11,9 @@ from torch.compiler import is_compiling
 
 from ddp_metrics.inputs import Operand
 from ddp_metrics.kernels import paths
-from ddp_metrics.kernels.devices import CPU, leading_device, widen, widest_dtype
+from ddp_metrics.kernels.devices import CPU, has_float64, leading_device, widen
+from ddp_metrics.kernels.dispatch import accumulate
+from ddp_metrics.kernels.reference import Mode
 from ddp_metrics.kernels.rows import KEEP, ROW, SETTINGS, STEP, TOTAL, cells_of
 from ddp_metrics.state.base import BufferedState, UpdateLog
 from ddp_metrics.state.parts import Keys, Packed, Part
@@ -76,7 +78,14 @@ class Tally(BufferedState):
         self.keep, self.spans_reports, self._cells = keep, spans_reports, cells
         self.skips_nonfinite = False
         self.log = UpdateLog()
-        self.bind(self.blank(torch.get_default_device()))
+        self._stands_in_for: torch.device | None = None
+        self.bind(self.blank(CPU))
+        self.move(torch.get_default_device())
+
+    @property
+    def placed_on(self) -> torch.device:
+        """The device of its metric. The data is there too, unless that device has no float64."""
+        return self.data.device if self._stands_in_for is None else self._stands_in_for
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -94,7 +103,7 @@ class Tally(BufferedState):
         return None if self.keep == 1 or self.has_history else NO_SUM_OF_UPDATES
 
     def blank(self, device: torch.device) -> Tensor:
-        data = torch.zeros(self._cells, dtype=widest_dtype(device), device=device)
+        data = torch.zeros(self._cells, dtype=torch.float64, device=device)
         data[KEEP].fill_(self.keep)
         return data
 
@@ -102,6 +111,11 @@ class Tally(BufferedState):
         super().bind(data)
         is_on_host = not is_compiling() and data.is_cpu and type(data) is Tensor and paths.has_cpu_path
         self.cells = cells_of(self.data) if is_on_host else None
+
+    def move(self, device: torch.device) -> None:
+        super().move(home := _home_for(device))
+        if (stands_in_for := None if home is device else device) != self._stands_in_for:
+            self._stands_in_for = stands_in_for
 
     def reset(self) -> None:
         self.settle()
@@ -158,15 +172,27 @@ class Tally(BufferedState):
         if self.log.gate is not None:
             self.log.gate()
 
-    def move_to_input(self, *operands: Any) -> torch.device:
-        return move_to_input([self], operands)
+    def add(self, value: Operand, weight: Operand, extra: str, third: Operand = 0.0) -> None:
+        """Make a checked update that does more than add to the row. `Mode` explains `extra` and `third`."""
+        self.move_to_input(value, weight, third)
+        accumulate([self.data], value, weight, Mode(self.skips_nonfinite, extra=extra), third)
+        self.log.note_update()
+
+    def move_to_input(self, *operands: Any) -> None:
+        move_to_input([self], operands)
 
 
-def move_to_input(tallies: Sequence[Tally], operands: Sequence[Operand]) -> torch.device:
+def _home_for(device: torch.device) -> torch.device:
+    # A count in float32 would stop growing at 2**24. To stay exact, such a device's updates come to the CPU.
+    return device if has_float64(device) else CPU
+
+
+def move_to_input(tallies: Sequence[Tally], operands: Sequence[Operand]) -> None:
     """Bring the tallies to the input's device. They never leave an accelerator for the CPU: that is a host sync."""
     device = leading_device(operands)
     if device == CPU:
-        device = leading_device([each.data for each in tallies if not each.data.is_meta])
+        for each in tallies:
+            if device == CPU and each.placed_on.type != "meta":
+                device = each.placed_on
     for each in tallies:
         each.move(device)
-    return device

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ddp_metrics.kernels.devices import widen
+from ddp_metrics.kernels.dispatch import make_room
 from ddp_metrics.kernels.rows import AGE, FADE, NANS, PEAK, ROW, SIGN, STEP_NANS, STEP_PEAK, TOTAL
 from ddp_metrics.state.parts import Declared, Keys, NumberPart, Packed, Part
 from ddp_metrics.state.tally import RowsPart, Tally
@@ -44,7 +45,7 @@ class WindowTally(Tally):
         if not is_compiling() and self.cells is not None:
             self.cells[ROW:] = self.cells[TOTAL.start : -3]
         else:
-            self.data[ROW:].copy_(self.data[TOTAL.start : -3].clone())
+            make_room(self.data)
 
 
 class _DecayingPart(RowsPart):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from ddp_metrics.kernels.devices import CPU, leading_device, transfer, widen
+from ddp_metrics.kernels.devices import CPU, has_float64, leading_device, transfer, widen
 from ddp_metrics.state.parts import Packed
 from ddp_metrics.sync.collectives import gather_objects, outlive_worker, watch
 from ddp_metrics.sync.errors import SyncError
@@ -51,9 +51,9 @@ class Payload:
             # Adding up leaves each rank's numbers apart, since all others have zeros there.
             before, after = group.rank() * self._each_width, (group.size() - 1 - group.rank()) * self._each_width
             sums.append(torch.nn.functional.pad(torch.cat([widen(one, device) for one in each]), (before, after)))
-        # Two 32-bit words, whose sums over a million ranks are still exact.
-        digest = agenda.digest()
-        fingerprint = [float(int.from_bytes(word, "big")) for word in (digest[:4], digest[4:])]
+        # Two words that are short enough for their sums over all ranks to be exact.
+        digest, length = agenda.digest(), 4 if has_float64(device) else 1
+        fingerprint = [float(int.from_bytes(digest[start : start + length], "big")) for start in (0, 4)]
         self._expected: list[float] | None = [word * group.size() for word in fingerprint]
         sums.append(torch.tensor(fingerprint, dtype=torch.float64, device=CPU))
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -27,9 +27,6 @@ class TokenTally(Tally):
         self.statistic = statistic
         super().__init__()
 
-    def terms(self, values: Tensor) -> Tensor:
-        return values
-
 
 class HitTally(TokenTally):
     """Counts the labels that are among the `top_k` classes."""
@@ -42,9 +39,9 @@ class HitTally(TokenTally):
     def shape(self) -> dict[str, Any]:
         return {"top_k": self._top_k}
 
-    def terms(self, values: Tensor) -> Tensor:
-        # A NaN is passed on with its bits, which tell a bad label from a diverged model.
-        return torch.where(values.isnan(), values, values < self._top_k)
+    def prepare(self, ranks: Tensor, mask: Tensor) -> Commit:
+        self.pass_gate()
+        return partial(self.add, ranks, mask, "hits", float(self._top_k))
 
 
 class TokenMember(BuiltInMember):
@@ -72,8 +69,8 @@ class TokenMember(BuiltInMember):
             self._ranks_with_its_tokens = ranks
 
         def prepare() -> Commit:
-            values, mask = joined.result(statistic, ignore_index)
-            return self.bundle.prepare(self.tally.terms(values), mask)
+            taker = self.tally if isinstance(self.tally, HitTally) else self.bundle
+            return taker.prepare(*joined.result(statistic, ignore_index))
 
         return prepare
 

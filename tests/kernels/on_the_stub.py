@@ -5,6 +5,7 @@ It is a program because Triton cannot compile in a process that has its interpre
 
 import json
 import re
+import sys
 import warnings
 from functools import partial
 from itertools import product
@@ -12,9 +13,22 @@ from itertools import product
 import pytest
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
+from benchmarks.fused import PER_TOKEN, launches_and_operations, per_token_input
 from benchmarks.stub_driver import StubDriver, loop_instructions
-from ddp_metrics import Maximum, MeanLoss, MetricCollection
+from ddp_metrics import (
+    BitsPerByte,
+    Maximum,
+    MeanLoss,
+    MetricCollection,
+    Quantiles,
+    StandardDeviation,
+    StandardError,
+    TokenAccuracy,
+    TokenEntropy,
+    WindowedMean,
+)
 from ddp_metrics.kernels import paths, triton_accumulate, triton_launch, triton_logits
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.kernels.logit_moments import STATISTICS, empty_columns, moments_for
@@ -43,7 +57,7 @@ def launches():
         yield partial(triton_accumulate.accumulate, tables, value, weight, Mode(skip), CPU, is_eager)
 
     for tables in (TABLES[:3], TABLES):
-        yield partial(triton_accumulate.accumulate_each, tables, floats[1:], flags, Mode(False), CPU)
+        yield partial(triton_accumulate.accumulate_each, tables, floats[1:], flags, False, Mode(False), CPU, True)
     collections = [MetricCollection({f"m{index}": MeanLoss() for index in range(size)}) for size in (3, 300)]
     for metric in (MeanLoss(), MeanLoss(nonfinite="skip"), Maximum(), *collections):
         for update in [(floats[0],), (floats[1], 3), (halves[1], 3), (floats[1], flags[1]), (floats[0], floats[1])]:
@@ -122,15 +136,92 @@ def work_in_the_loop(driver):
     return found
 
 
-def a_profiler_sees_launches(driver):
+def cards(driver):
+    """Which kernels compile for each card, with every feature that changes their code."""
+    values, labels, found = torch.zeros(2, 40), torch.zeros(2, dtype=torch.long), {}
+
+    def use_all():
+        MetricCollection({name: Maximum() for name in "abc"}).update(values[0, 0])
+        for metric in (MetricCollection({name: Maximum() for name in "abc"}), WindowedMean(2), Quantiles()):
+            metric.update(values, values > 0)
+        StandardError().update(values, values > 0)
+        StandardDeviation(groups=2).update(values, values > 0, group=labels[:, None])
+        BitsPerByte().update(values, num_bytes=values)
+        MetricCollection([TokenAccuracy(), TokenEntropy()]).update(values.bfloat16(), labels)
+
+    for target in [*(GPUTarget("cuda", sm, 32) for sm in (70, 80, 90, 120)), GPUTarget("hip", "gfx942", 64)]:
+        binaries = {}
+
+        def compile_only(launcher, device, variant, programs, warps, *arguments, binaries=binaries):
+            built = launcher.kernel.warmup(*arguments, grid=(1,), num_warps=warps, enable_fp_fusion=launcher._fuse)
+            assert built.metadata.target == triton.runtime.driver.active.get_current_target()
+            binaries[built.name] = len(built.kernel)
+
+        with driver.nothing_in_memory(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(triton.runtime.driver.active, "get_current_target", lambda target=target: target)
+            patch.setattr(triton_launch.Launcher, "__call__", compile_only)
+            use_all()
+        found[target.arch] = sorted(name for name, size in binaries.items() if size)
+    return found
+
+
+def hooks_of_profilers(driver):
+    """For a hook that is added, one that is assigned and None: what it saw, and the launches."""
     if not triton_launch.IS_DIRECT:
         return None
-    metric, seen = MeanLoss(), []
-    metric.update(1.0)
-    triton.knobs.runtime.launch_enter_hook.add(note := lambda launch: seen.append(launch.get()["name"]))
-    metric.update(1.0)
-    triton.knobs.runtime.launch_enter_hook.remove(note)
-    return seen
+    metric, loss, seen, knobs = MeanLoss(), torch.ones(()), [], triton.knobs.runtime
+    found = []
+
+    def note(launch):
+        seen.append(launch.get()["name"])
+
+    def update():
+        with driver.recording() as launches:
+            metric.update(loss)
+        found.append([seen.copy(), len(launches)])
+        seen.clear()
+
+    update()
+    knobs.launch_enter_hook.add(note)
+    update()
+    knobs.launch_enter_hook.remove(note)
+    for hook in (note, None):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(knobs, "launch_enter_hook", hook)
+            update()
+            # Also with the hook in place from the start.
+            with driver.nothing_in_memory():
+                metric.update(loss)
+                seen.clear()
+                update()
+    return found
+
+
+def fused_updates(driver):
+    """For each metric that takes values: the launches and operations of an update, and the variants of other shapes."""
+    found = {}
+    for name, build in PER_TOKEN.items():
+        build(*per_token_input(8, 2048))()
+        update, before = build(*per_token_input(8, 2048)), len(driver.loaded)
+        update()
+        count = launches_and_operations(driver, update)
+        for shape in [(1, 2), (16, 16), (3, 17), (2, 5000)]:
+            build(*per_token_input(*shape))()
+        found[name] = [count, len(driver.loaded) - before]
+    return found
+
+
+def an_old_card(driver):
+    with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("always")
+        for lazy in paths.MODULES:
+            patch.setattr(lazy, "module", lazy.module)
+        patch.setitem(driver.capabilities, 0, (6, 0))
+        with driver.nothing_in_memory():
+            before, metrics = len(driver.loaded), MetricCollection([MeanLoss(), StandardDeviation()])
+            metrics.update(torch.tensor([1.0, 2.0, 3.0]))
+            values = [each.item() for each in metrics.compute().values()]
+            return values, paths.describe_path(CPU), len(driver.loaded) - before, len(caught)
 
 
 def variants_for_two_to_eight_members(driver):
@@ -141,7 +232,7 @@ def variants_for_two_to_eight_members(driver):
 
 
 def loaded_by_a_capture(driver):
-    """The kernels that `update_each` loads during a capture after its warm-up, and the error if one fails to load."""
+    """The kernels that `update_each` loads during a capture after its warm-up, and an update that had no warm-up."""
     metrics = MetricCollection({name: MeanLoss() for name in "abc"})
     inputs = {name: (torch.ones((), dtype=torch.float16), index + 1) for index, name in enumerate(metrics)}
     metrics.update_each(inputs)
@@ -150,11 +241,9 @@ def loaded_by_a_capture(driver):
         for module in ("dispatch", "triton_launch"):
             patch.setattr(f"ddp_metrics.kernels.{module}.is_capturing", lambda device: True)
         metrics.update_each(inputs)
-        loaded = len(driver.loaded) - before
-        driver.fail_next("load", 900)
-        with pytest.raises(ValueError, match="during the capture"):
-            metrics.update(torch.ones((), dtype=torch.int32))
-    return loaded, paths.describe_path(CPU)
+        metrics.update(torch.full((), 7, dtype=torch.int32))
+    # A kernel on the stub adds nothing, so this is the work of plain torch.
+    return len(driver.loaded) - before, metrics["a"].compute().item(), paths.describe_path(CPU)
 
 
 def after_failures(driver):
@@ -172,10 +261,10 @@ def after_failures(driver):
                 error = None
             except RuntimeError as raised:
                 error = str(raised)
-            before = driver.launches
-            metrics.update(value)
+            with driver.recording() as launches:
+                metrics.update(value)
         messages = [str(each.message) for each in caught]
-        outcomes[name] = error, messages, driver.launches - before, metrics["MeanLoss"].update_count
+        outcomes[name] = error, messages, len(launches), metrics["MeanLoss"].update_count
 
     def no_memory(*_):
         patch.undo()
@@ -186,6 +275,11 @@ def after_failures(driver):
         attempt("allocation", torch.ones(10_000))
     driver.fail_next("launch", OUT_OF_MEMORY)
     attempt("launch", torch.ones(10_000))
+    driver.fail_next("launch", 700)
+    attempt("fault", torch.ones(10_000))
+    with driver.ordinary_launches():
+        driver.fail_next("launch", 700)
+        attempt("fault in an ordinary launch", torch.ones(10_000))
     driver.fail_next("load", OUT_OF_MEMORY)
     attempt("load", torch.ones((), dtype=torch.int16))
     driver.fail_next("load", 222)
@@ -198,10 +292,12 @@ if __name__ == "__main__":
         cached_and_ordinary,
         machine_code,
         work_in_the_loop,
-        a_profiler_sees_launches,
+        hooks_of_profilers,
+        fused_updates,
+        an_old_card,
         variants_for_two_to_eight_members,
         loaded_by_a_capture,
         after_failures,
     )
     stub = StubDriver()
-    print(json.dumps({part.__name__: part(stub) for part in parts}))
+    print(json.dumps({part.__name__: part(stub) for part in ([cards] if "cards" in sys.argv else parts)}))

@@ -1,5 +1,7 @@
 """How numbers reach a device: on the simulated GPU, or on a real one where the test is marked."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -122,3 +124,27 @@ def as_on_mps(kind):
 def test_a_device_without_float64(kind):
     right = pytest.approx(SPECIMENS[kind].expected(SPECIMENS[kind].merged([[1, 2], [3]])), rel=1e-5)
     assert on_simulated_cuda(as_on_mps, kind) == ([], right, right, "torch.float64", 1)
+
+
+def a_large_count_without_float64():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "TYPE_WITHOUT_FLOAT64", "cuda")
+        patch.setattr(paths, "kernel_device_type", None)
+        metric, one = dm.MeanLoss(), torch.ones((), device="cuda")
+        metric.update(one, 2**24)
+        for _ in range(1000):
+            metric.update(one, one)
+        # A number on the CPU does not bring the metric back.
+        metric.update(1.0, 0)
+        result = metric.compute()
+        return metric.totals().count.item(), str(metric.device), str(result.device), str(result.dtype)
+
+
+def test_counts_stay_exact_on_a_device_without_float64():
+    assert on_simulated_cuda(a_large_count_without_float64) == (2**24 + 1000, "cuda:0", "cuda:0", "torch.float32")
+
+
+@pytest.mark.parametrize(("has_fp64", "widest"), [(True, torch.float64), (False, torch.float32)])
+def test_an_xpu_is_asked_for_float64(monkeypatch, has_fp64, widest):
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: SimpleNamespace(has_fp64=has_fp64))
+    assert devices.widest_dtype(torch.device("xpu", 0)) is widest

@@ -7,16 +7,38 @@ import pytest
 import torch
 
 from benchmarks import stub_driver
+from benchmarks.fused import PER_TOKEN
 from ddp_metrics import LogitsPerplexity, MeanLoss
 from ddp_metrics.kernels import paths
 from tests.support.programs import python
 
 
 @pytest.fixture(scope="module")
-def stub(tmp_path_factory):
+def environment(tmp_path_factory):
     pytest.importorskip("triton")
-    environment = stub_driver.build(tmp_path_factory.mktemp("driver"))
+    return stub_driver.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="module")
+def stub(environment):
     return json.loads(python("-m", "tests.kernels.on_the_stub", env=environment, deadline=400).stdout)
+
+
+@pytest.mark.sweep
+def test_every_kernel_compiles_for_every_card(environment):
+    finished = python("-m", "tests.kernels.on_the_stub", "cards", env=environment, deadline=600)
+    kernels = ["add_elements", "add_scalars", "make_room", "merge_segments", "reduce_segments", "token_statistics"]
+    expected = {card: [f"{name}_kernel" for name in kernels] for card in ("70", "80", "90", "120", "gfx942")}
+    assert (json.loads(finished.stdout)["cards"], finished.stderr) == (expected, "")
+
+
+def test_every_update_is_fused_and_no_shape_has_a_variant(stub):
+    assert stub["fused_updates"].keys() == PER_TOKEN.keys()
+    assert {name: found for name, found in stub["fused_updates"].items() if found not in ([2, 0], [3, 0])} == {}
+
+
+def test_an_old_card_takes_plain_torch_quietly(stub):
+    assert stub["an_old_card"] == [[2, 1], "plain torch", 0, 0]
 
 
 def test_the_cached_launch_tells_the_driver_what_the_ordinary_one_does(stub):
@@ -25,7 +47,7 @@ def test_the_cached_launch_tells_the_driver_what_the_ordinary_one_does(stub):
     assert found["direct"] == found["cases"] * found["is_direct"]
 
 
-def test_the_kernels_compile_for_sm_80_and_sm_90(stub):
+def test_the_machine_code_for_sm_80_and_sm_90(stub):
     # The only atomic is the ticket, and 16-bit logits load 16 bytes at once although their rows are not aligned.
     assert stub["machine_code"] == [[sm, *each] for sm in (80, 90) for each in [(0, 0), (1, 0), *[(0, 4)] * 3]]
 
@@ -40,13 +62,21 @@ def test_a_varying_number_of_members_compiles_once(stub):
 
 
 def test_a_capture_needs_no_kernel_beyond_its_warm_up_and_retires_none(stub):
-    assert stub["loaded_by_a_capture"] == [0, "Triton kernels"]
+    assert stub["loaded_by_a_capture"] == [0, 7, "Triton kernels"]
 
 
 def test_a_profiler_still_sees_each_launch(stub):
     if not stub["cached_and_ordinary"]["is_direct"]:
         pytest.skip("this Triton always takes the ordinary launch")
-    assert stub["a_profiler_sees_launches"] == ["add_scalars_kernel"]
+    seen, unseen = [["add_scalars_kernel"], 1], [[], 1]
+    assert stub["hooks_of_profilers"] == [unseen, seen, seen, seen, unseen, unseen]
+
+
+@pytest.mark.parametrize("failure", ["fault", "fault in an ordinary launch"])
+def test_an_error_at_launch_names_the_way_round_it(stub, failure):
+    error, *afterwards = stub["after_failures"][failure]
+    assert "DDP_METRICS_PLAIN_TORCH=1" in error
+    assert afterwards == [[], 1, 1]
 
 
 @pytest.mark.parametrize("failure", ["allocation", "launch", "load"])
@@ -79,7 +109,7 @@ def failed_builds(monkeypatch):
     for name, value in {**changes, "import_module": lambda name: Unbuildable()}.items():
         monkeypatch.setattr(paths, name, value)
     monkeypatch.setattr(paths.LazyKernel, "_has_warned", False)
-    for kernel in (paths.ACCUMULATE, paths.LOGITS):
+    for kernel in paths.MODULES:
         monkeypatch.setattr(kernel, "_is_tried", False)
         monkeypatch.setattr(kernel, "module", None)
     return attempts

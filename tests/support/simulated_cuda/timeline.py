@@ -56,6 +56,9 @@ def recording():
 
 
 def _note(kind, what, stream, tensors=()):
+    # A kernel's check runs once, beside its compilation. Were it recorded, each test would depend on those before it.
+    if threading.current_thread().name == "ddp_metrics kernel check":
+        return
     for entries in _recordings:
         operands = tuple((_place(each), each.dtype, tuple(each.shape)) for each in tensors)
         entries.append(Entry(kind, what, stream, operands))
