@@ -116,7 +116,7 @@ def _tables(parts: Sequence[str], setting: Setting, is_main: bool) -> Iterator[T
     if "rank-check" in parts and not under_torchrun:
         for size in rank_check.GROUP_SIZES[: setting.size(len(rank_check.GROUP_SIZES))]:
             yield from _spawn(size, [rank_check.on_ranks], on_cpu)
-        yield rank_check.on_simulated_clients(on_cpu)
+        yield from rank_check.on_simulated_clients(on_cpu)
 
 
 def _setting(local_rank: int, on_gpu: bool, tiny: bool) -> Setting:

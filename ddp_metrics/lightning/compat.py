@@ -117,7 +117,17 @@ _VALIDATOR: Final = "trainer.connectors.logger_connector.fx_validator", "_FxVali
 _BATCH_SIZES: Final = "utilities.data", "_extract_batch_size"
 
 
+def _require_version(trainer: Trainer, user: str) -> None:
+    """Lightning 2.4 has all the internals that we use, but restores a run's progress in another way."""
+    version = _package_of(trainer).__version__
+    if tuple(map(int, version.split(".")[:2])) < (2, 5):
+        raise RuntimeError(
+            f"{user} needs Lightning 2.5 or later, and this is {version}. On it, a resumed run would get wrong totals."
+        )
+
+
 def _require_internals(trainer: Trainer, user: str) -> None:
+    _require_version(trainer, user)
     for path, arguments in _REQUIRED.items():
         try:
             found = attrgetter(path)(trainer)

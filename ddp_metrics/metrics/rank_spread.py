@@ -42,7 +42,7 @@ class RankSpread(WeightedMetric):
         means, is_busy = self.sum / self.count, self.count != 0
         low = torch.where(means.isnan().all(), torch.nan, means.masked_fill(means.isnan(), torch.inf).amin())
         ends = torch.stack([low, means.masked_fill(~is_busy, -torch.inf).amax()])
-        is_at_end = is_busy & torch.isclose(means, ends[:, None], rtol=0, atol=0, equal_nan=True)
+        is_at_end = is_busy & ((means == ends[:, None]) | (means.isnan() & ends[:, None].isnan()))
         found = torch.where(is_busy.any(), torch.cat([ends, is_at_end.int().argmax(1).to(ends.dtype)]), torch.nan)
         return dict(zip(("low", "high", "low_rank", "high_rank"), found.unbind(), strict=True))
 

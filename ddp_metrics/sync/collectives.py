@@ -34,14 +34,15 @@ def watch(title: str, group: dist.ProcessGroup, works: Sequence[Any], device: to
     finished: list[Callable[[], bool]] = []
     if ranks_of(group).reduces_on_host:
         finished = [work.is_completed for work in works]
-    elif not is_capturing(device):
-        # NCCL completes these from its own thread. Asking the GPU from ours would break the capture of a CUDA graph.
-        # Some other backends have none.
+    elif not is_capturing(device) and not ranks_of(group).has_blocking_waits:
+        # NCCL completes these from its own thread, which it does not have if its waits block. Some other backends have
+        # no such futures. To ask the GPU from our thread instead would break the capture of a CUDA graph.
         with suppress(RuntimeError):
             finished = [work.get_future_result().done for work in works]
     known_group = ref(group)
     wait = Wait(title, lambda: all(each() for each in finished) or is_destroyed(known_group()))
-    wait.begin()
+    if finished:
+        wait.begin()
     return wait
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Final
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +17,9 @@ from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.mailbox import Mailbox
 from ddp_metrics.sync.own_device import own_device
 from ddp_metrics.sync.rendezvous import Rendezvous
+
+_BLOCKING_WAIT_VARIABLES: Final = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_TRUE: Final = ("1", "y", "yes", "t", "true")
 
 
 def is_distributed() -> bool:
@@ -115,6 +119,7 @@ class GroupRanks:
         self._takes_cuda = backends.get("cuda") == "gloo"
         self._device = group.bound_device_id
         self.is_warm = False
+        self.has_blocking_waits = any(os.environ.get(name, "").lower() in _TRUE for name in _BLOCKING_WAIT_VARIABLES)
         # Only the backend's options tell the group's timeout.
         backend = None if self.is_fake else group._get_backend(torch.device(self._accelerator or "cpu"))  # noqa: SLF001
         options = getattr(backend, "options", None)

@@ -4,6 +4,8 @@ from typing import Any, Final
 
 # A TCPStore drops the connection of a client that sends over 8 MB at once. It hands out any amount.
 PAGE_BYTES: Final = 4 << 20
+# What `read` gives for a key that is not there. No value of ours equals it.
+MISSING: Final = b"\0"
 
 
 def write_long(store: Any, key: str, content: bytes) -> None:
@@ -15,7 +17,7 @@ def write_long(store: Any, key: str, content: bytes) -> None:
 
 
 def read(store: Any, key: str) -> bytes:
-    """The value of a key that is there. It never waits."""
+    """The value of a key, or `MISSING`. It never waits."""
     # A comparison that cannot match reads in one round trip, where `get` takes two.
-    value: bytes = store.compare_set(key, "\0", "")
+    value: bytes = store.compare_set(key, MISSING, "")
     return value

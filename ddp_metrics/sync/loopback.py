@@ -5,6 +5,7 @@ import socket
 import sys
 from typing import Final
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
@@ -18,7 +19,11 @@ def host_store() -> TCPStore:
     # Left to open its own socket, the store would listen on every interface.
     listener = socket.create_server((LOOPBACK, 0), backlog=2048)
     port = listener.getsockname()[1]
-    return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    # In torch 2.7, only the older of the two servers can take a socket.
+    use_libuv = torch.__version__ >= "2.8"
+    return TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=use_libuv
+    )
 
 
 def init_group(backend: str, local_rank: int, local_size: int, port: int | None) -> None:

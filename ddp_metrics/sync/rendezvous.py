@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Final
 
-from ddp_metrics.sync.long_values import read, write_long
+from ddp_metrics.sync.long_values import MISSING, read, write_long
 
 # Rounds reuse a ring of slots, so the store never grows. Whoever is first in round n knows that all have left
 # round n - 2, and wipes that slot for round n + 2.
@@ -20,6 +20,9 @@ _FIRST, _WELCOME = "first", "welcome"
 _PARTING_SECONDS: Final = 10.0
 # Up to this many, the log is as quick to read as the counter, and the last to arrive saves a round trip.
 _FEW_RANKS: Final = 8
+_MOST_RANKS_THAT_POLL: Final = 32
+# In seconds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.05
 
 Decide = Callable[[dict[int, str]], str]
 
@@ -53,10 +56,6 @@ class Rendezvous:
         self._round, self._has_joined = 0, False
         self._ticket: int | None = None
         self._long_keys: list[str] = []
-        # A wait holds its client's lock, which would stall every other thread that uses the store. A store that is
-        # written in Python may have no second client to give.
-        with suppress(RuntimeError):
-            self._store = store.clone()
 
     def meet(
         self, line: str, decide: Decide, timeout: float, patience: float, warn: Callable[[list[int]], None]
@@ -180,13 +179,24 @@ class Rendezvous:
         return self._wait(key, limits.deadline)
 
     def _wait(self, key: str, until: float) -> str | None:
-        try:
-            # To a store, a timeout of 0 means forever.
-            self._store.wait([key], timedelta(seconds=max(until - monotonic(), 0.001)))
-        except RuntimeError:
+        """The key's value, or None if it is not there by `until`.
+
+        The store's own `wait` is deaf to Ctrl-C, and stalls all other threads that use the connection. So a rank rather
+        looks again and again, with pauses that add an eighth to its wait at most. In a large group, those looks would
+        keep the store's one thread from serving the ranks that are still arriving.
+        """
+        began = monotonic()
+        if self._size > _MOST_RANKS_THAT_POLL:
             # Stores differ in what they raise for a timeout. A lost connection raises again at the next request.
-            return None
-        return self._in_full(read(self._store, key).decode())
+            with suppress(RuntimeError):
+                # To a store, a timeout of 0 means forever.
+                self._store.wait([key], timedelta(seconds=max(until - began, 0.001)))
+        while (value := read(self._store, key)) == MISSING:
+            if (now := monotonic()) >= until:
+                return None
+            if (pause := min((now - began) / 8, _LONGEST_PAUSE, until - now)) > _SHORTEST_PAUSE:
+                sleep(pause)
+        return self._in_full(value.decode())
 
     def _shortened(self, text: str, kind: str) -> str:
         if len(text) <= _LONGEST_IN_PLACE and not text.startswith(_ELSEWHERE):

@@ -33,5 +33,8 @@ class Bookmark:
         with ExitStack() as streams:
             for device, event in self._events.items():
                 _side_stream(device).wait_event(event)
+                # Leaving a stream selects the earlier device again. For a rank that never chose one, that alone
+                # would take memory on GPU 0.
+                streams.enter_context(torch.cuda.device(device))
                 streams.enter_context(torch.cuda.stream(_side_stream(device)))
             yield

@@ -86,7 +86,7 @@ def check_against_numpy(backend, shapes, nonfinite):
         "deviations": pytest.approx(list(deviations), rel=1e-9, nan_ok=True),
         "bits": pytest.approx((values * spread).sum() / (sizes * spread).sum() / log(2), rel=1e-12),
         "keys": pytest.approx({"a": mean, "b": -mean, "c": np.average(np.float32(values), weights=spread)}, rel=1e-12),
-        "median": pytest.approx({"p50": median}, rel=0.01),
+        "median": pytest.approx({"p50": float(median)}, rel=0.01),
         "lowest": values[spread > 0].min(),
     }
 
@@ -121,7 +121,8 @@ def test_an_id_out_of_range_is_found_in_any_block():
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_each_key_takes_its_own_values(backend, keys, compiled):
     torch._dynamo.reset()
-    shapes = [(), (4,), (4,)] if keys > 20 else [(), (4,), (4100,)]
+    # Of one kind, so many keys take several launches in a compiled step.
+    shapes = [()] * 3 if keys > 20 else [(), (4,), (4100,)]
     values = {f"{key:03}": backend.tensor(torch.full(shapes[key // 2 % 3], float(key))) for key in range(keys)}
     (metric := dm.KeyedMean().to(backend.device)).update(values)
     (torch.compile(metric.update, backend="aot_eager", fullgraph=True) if compiled else metric.update)(values)
@@ -145,7 +146,7 @@ def test_a_histogram_of_fractional_weights_honours_deterministic_algorithms(back
     finally:
         torch.use_deterministic_algorithms(False)
     assert ("scatter_add_" not in operations.names) == (is_fused and backend.uses_kernels)
-    assert metric.compute() == 2
+    assert metric.compute() == {"p50": 2}
 
 
 @pytest.mark.gpu

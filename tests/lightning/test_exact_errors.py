@@ -74,6 +74,13 @@ def test_a_lightning_whose_internals_have_moved(monkeypatch, package):
         fitted(lambda module, batch: pytest.fail("a step ran"), [0], package)
 
 
+@both_packages
+def test_a_lightning_that_is_too_old(monkeypatch, package):
+    monkeypatch.setattr(import_module(package), "__version__", "2.4.0")
+    with pytest.raises(RuntimeError, match=r"needs Lightning 2\.5 or later, and this is 2\.4\.0"):
+        fitted(lambda module, batch: pytest.fail("a step ran"), [0], package)
+
+
 def test_a_weight_in_an_inner_module_needs_the_mixin_in_the_outer_one():
     def train(module, batch):
         module.inner._current_fx_name = module._current_fx_name

@@ -1,6 +1,5 @@
 """Which GPU a payload takes, and in what order streams run. Without a GPU, the simulated one stands in."""
 
-import threading
 
 import pytest
 import torch
@@ -9,10 +8,11 @@ import torchmetrics
 
 import ddp_metrics as dm
 from ddp_metrics.state.base import DEVICES_OF_STATES
-from ddp_metrics.sync.loopback import LOOPBACK, host_store
-from ddp_metrics.sync.rendezvous import Rendezvous
+from ddp_metrics.sync import waiting
+from ddp_metrics.sync.streams import Bookmark
 from tests.support.programs import python
-from tests.support.simulated_cuda.child import on_simulated_ranks
+from tests.support.simulated_cuda import timeline
+from tests.support.simulated_cuda.child import on_simulated_cuda, on_simulated_ranks
 from tests.support.specimens import SPECIMENS
 from tests.support.watch import collectives
 
@@ -134,18 +134,35 @@ def test_a_result_may_be_asked_for_on_another_stream():
             assert (pending.result() * 2).item() == 2 * value
 
 
-def test_a_waiting_rank_leaves_the_store_to_other_threads():
-    server = host_store()
-    shared, peer = dist.TCPStore(LOOPBACK, server.port), dist.TCPStore(LOOPBACK, server.port)
-    verdicts, first = [], Rendezvous(shared, 0, 2)
-    waiting = threading.Thread(target=lambda: verdicts.append(first.meet("a", lambda lines: "met", 5, 5, print)))
-    waiting.start()
-    waiting.join(0.3)
-    # If this had to wait for the meeting, that would time out before its peer arrives.
-    shared.set("another thread's key", "")
-    verdicts.append(Rendezvous(peer, 1, 2).meet("a", lambda lines: "met", 5, 5, print))
-    waiting.join()
-    assert verdicts == ["met", "met"]
+def waits_that_are_kept(rank, variable):
+    """As NCCL does when its waits block, this one never completes the futures of its results."""
+    torch.cuda.set_device(rank)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(variable, "1")
+        patch.setattr(dist.Work, "get_future_result", lambda work: torch.futures.Future())
+        before, loss = len(waiting._WATCHDOG._waits), torch.ones((), device="cuda")
+        for _ in range(20):
+            dm.global_mean(loss)
+        return len(waiting._WATCHDOG._waits) - before
+
+
+@pytest.mark.parametrize("variable", ["TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"])
+def test_a_collective_whose_wait_blocks_is_not_watched(variable):
+    assert max(on_simulated_ranks(2, waits_that_are_kept, variable)) <= 0
+
+
+def devices_of_the_streams_that_are_set():
+    """To set a stream makes a context on its device. torch's guard for a device does not, on leaving."""
+    seen, set_stream = set(), timeline.set_stream
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timeline, "set_stream", lambda stream: seen.add(stream.device_index) or set_stream(stream))
+        with Bookmark([torch.device("cuda", 1)]).beside_training():
+            pass
+    return sorted(seen), torch.cuda.current_device()
+
+
+def test_reading_beside_training_leaves_gpu_0_alone():
+    assert on_simulated_cuda(devices_of_the_streams_that_are_set, devices=2) == ([1], 0)
 
 
 DRY_RUN = """

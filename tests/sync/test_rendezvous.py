@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
+from ddp_metrics.sync.long_values import MISSING
 from ddp_metrics.sync.loopback import LOOPBACK, host_store
 from ddp_metrics.sync.rendezvous import Absent, Rendezvous
 
@@ -28,9 +29,10 @@ def in_threads(size, function):
 
 @pytest.fixture(autouse=True, params=["few ranks", "many ranks"])
 def counts_arrivals(request, monkeypatch):
-    """Small and large groups find their last rank in different ways, and both must hold at any size."""
+    """Small and large groups find their last rank and wait for it in different ways, and both must hold at any size."""
     is_many = request.param == "many ranks"
     monkeypatch.setattr("ddp_metrics.sync.rendezvous._FEW_RANKS", 0 if is_many else 32)
+    monkeypatch.setattr("ddp_metrics.sync.rendezvous._MOST_RANKS_THAT_POLL", 0 if is_many else 32)
     return is_many
 
 
@@ -79,9 +81,6 @@ class Dying:
     def __init__(self, store, requests):
         self.store, self.requests = store, requests
 
-    def clone(self):
-        return self
-
     def __getattr__(self, name):
         self.requests -= 1
         if self.requests < 0:
@@ -123,11 +122,16 @@ def test_lines_and_verdicts_of_more_than_a_store_takes_at_once(connect):
 
 
 class Counting:
-    def __init__(self, store):
-        self.store, self.requests = store, 0
+    """Counts the requests, and apart from them the looks for a value that is not there yet."""
 
-    def clone(self):
-        return self
+    def __init__(self, store):
+        self.store, self.requests, self.looks = store, 0, 0
+
+    def compare_set(self, *arguments):
+        value = self.store.compare_set(*arguments)
+        self.looks += value == MISSING
+        self.requests += value != MISSING
+        return value
 
     def __getattr__(self, name):
         self.requests += 1
@@ -148,15 +152,25 @@ def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size, counts_arr
 
     firsts, seconds = zip(*in_threads(size, run), strict=True)
     # The first to arrive clears a slot, with two more.
-    if counts_arrivals:
-        assert sorted(seconds) == [4] * (size - 1) + [6]
-    else:
-        # Any rank that finds the log complete needs one fewer, and at least one does.
-        assert [count > 4 for count in sorted(seconds)] == [False] * (size - 1) + [True]
-        assert {3, 5} & {*seconds}
-        assert max(seconds) <= 6
+    assert sorted(seconds) == ([4] * (size - 1) + [6] if counts_arrivals else [3] * (size - 1) + [5])
     # The first meeting also clears away what an earlier group has left.
     assert max(firsts) <= 30
+
+
+def test_a_long_wait_asks_the_store_ever_less_often_and_holds_up_no_other_thread(counts_arrivals):
+    if counts_arrivals:
+        pytest.skip("a large group waits in the store")
+    server = host_store()
+    shared = dist.TCPStore(LOOPBACK, server.port)
+    store = Counting(shared)
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(meet, Rendezvous(store, 0, 2), "a")
+        time.sleep(0.5)
+        before, began = store.looks, time.monotonic()
+        time.sleep(0.5)
+        assert (store.looks - before) / (time.monotonic() - began) < 30
+        # On the very connection that the other rank waits on.
+        assert meet(Rendezvous(shared, 1, 2), "b", timeout=5) == waiting.result() == "a,b"
 
 
 def test_a_dead_store_is_not_mistaken_for_a_slow_rank():
