@@ -36,7 +36,10 @@ SUM, COUNT, NONFINITE = range(TOTAL.start, TOTAL.stop)
 
 def takes(*operands: Operand) -> bool:
     """False for a tensor on another device, and for a tensor subclass, whose memory may not hold its value."""
-    return all(type(each) is float or (type(each) is Tensor and each.is_cpu) for each in operands)
+    for each in operands:  # noqa: SIM110 - a generator would add a twentieth to the time of an update
+        if type(each) is not float and (type(each) is not Tensor or not each.is_cpu):
+            return False
+    return True
 
 
 def reduce(value: Operand, weight: Operand, skip: bool) -> tuple[float, float, float]:
@@ -111,7 +114,7 @@ def accumulate(
     """`reference.accumulate`. It reads a large input in blocks, so that it needs little memory beside the input."""
     total = count = nonfinite = nans = num_bytes = 0.0
     highest = negated_lowest = -inf
-    rule = reference.byte_rule(value, third)
+    rule = reference.byte_rule(value, third) if mode.extra == "bytes" else None
     histogram = torch.zeros(BUCKETS, dtype=torch.float64, device=CPU) if mode.extra == "histogram" else None
     for values, weights, thirds in blocks(value, weight, third):
         if mode.extra == "hits":
@@ -123,7 +126,7 @@ def accumulate(
             nans, highest, negated_lowest = nans + found[0], max(highest, found[1]), max(negated_lowest, found[2])
         if histogram is not None:
             reference.add_to_histogram(histogram, values, weights, mode.skip)
-        elif rule is not ByteRule.OF_BATCH:
+        elif rule is not None and rule is not ByteRule.OF_BATCH:
             num_bytes += reference.bytes_of_elements(values, weights, thirds, mode.skip, rule, CPU).item()
 
     for cells in rows:
@@ -134,7 +137,7 @@ def accumulate(
         table = np.asarray(rows[0])
         table[STEP_HISTOGRAM] = histogram.numpy()
         table[HISTOGRAM] += table[STEP_HISTOGRAM]
-    elif mode.extra == "bytes":
+    elif rule is not None:
         if rule is ByteRule.OF_BATCH:
             num_bytes = reference.bytes_of_batch(third, widen(count, CPU)).item()
         rows[0][STEP_BYTES] = num_bytes

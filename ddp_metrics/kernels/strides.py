@@ -1,6 +1,6 @@
 """Index arithmetic that lets a kernel walk a view without copying it, and the CPU read one in blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from torch import Tensor
@@ -57,7 +57,7 @@ def three_dimensions(shape: Sequence[int], *strides: Sequence[int]) -> tuple[int
     return *sizes[:2], *(step for walk in walks for step in walk)
 
 
-def blocks(*operands: Any, most: int = BLOCK_ELEMENTS) -> Iterator[tuple[Any, ...]]:
+def blocks(*operands: Any, most: int = BLOCK_ELEMENTS) -> Iterable[tuple[Any, ...]]:
     """Views of operands that broadcast against each other, which together cover them in `most` elements at a time.
 
     A dimension of size 1 stays so, and rows along the first dimension stay whole unless they are longer than `most`.
@@ -66,10 +66,14 @@ def blocks(*operands: Any, most: int = BLOCK_ELEMENTS) -> Iterator[tuple[Any, ..
     >>> [[list(view.shape) for view in block] for block in blocks(torch.ones(3, 4), torch.ones(3, 1), most=8)]
     [[[2, 4], [2, 1]], [[1, 4], [1, 1]]]
     """
+    for each in operands:
+        if isinstance(each, Tensor) and each.numel() > most:
+            return _cut(operands, most)
+    return (operands,)
+
+
+def _cut(operands: tuple[Any, ...], most: int) -> Iterator[tuple[Any, ...]]:
     shape = joint_shape(*operands)
-    if shape.numel() <= most:
-        yield operands
-        return
     axis = next(axis for axis in range(-len(shape), 0) if shape[axis] > 1)
     step = max(1, most * shape[axis] // shape.numel())
     is_cut = [isinstance(each, Tensor) and each.numel() > 1 and each.shape[axis] > 1 for each in operands]

@@ -76,8 +76,7 @@ def _moments(
     # Wide loads need a start and a length that are multiples of 16, which rows of 50,257 do not have. So the loop
     # takes the aligned body of the row, and the ends follow it.
     if CONTIGUOUS:
-        element_bytes = row.dtype.element_ty.primitive_bitwidth // 8
-        head = (-(row.to(tl.int64) // element_bytes) & 15).to(tl.int32)
+        head = (-(row.to(tl.int64) * 8 // row.dtype.element_ty.primitive_bitwidth) & 15).to(tl.int32)
         body = tl.multiple_of(row + head, 16)
     else:
         head, body = 0, row

@@ -14,7 +14,7 @@ from ddp_metrics.kernels.triton_operands import offset, place, read, terms
 
 @triton.jit
 def _center_of(total: tl.tensor, count: tl.tensor) -> tl.tensor:
-    return tl.where(count > 0, total / count, 0.0)
+    return tl.where(count > 0, total / tl.where(count > 0, count, 1.0), 0.0)
 
 
 @triton.jit

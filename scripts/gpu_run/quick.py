@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import log
 
 import torch
 import torch.distributed as dist
@@ -18,13 +19,19 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ddp_metrics import (
+    BitsPerByte,
+    GroupedMean,
     Maximum,
     MeanLoss,
     MetricCollection,
     Perplexity,
+    Quantiles,
     Reporter,
+    StandardDeviation,
+    StandardError,
     TokenAccuracy,
     TokenEntropy,
+    WindowedMean,
     global_mean,
     token_losses,
     token_statistics,
@@ -76,6 +83,27 @@ def kernels() -> None:
             require(metrics.compute()["loss"], mean)
             require(metrics.compute()["perplexity"], mean.exp())
             print(f"update of {list(inputs[0].shape)}, {dtype}")
+
+    for shape in [(3, 37), (7, 5001), (300, 5)]:
+        values, mask, ids = torch.rand(shape) + 1, torch.rand(shape) < 0.8, torch.randint(3, shape)
+        members = {
+            **{"spread": StandardDeviation(), "error": StandardError(), "groups": GroupedMean(3)},
+            **{"quantiles": Quantiles(0.5), "window": WindowedMean(2), "bits": BitsPerByte()},
+        }
+        metrics, inputs, on_gpu = MetricCollection(members).cuda(), (values.cuda(), mask.cuda()), ids.cuda()
+        for _ in range(2):
+            metrics.reset()
+            with no_host_sync(), KernelsOnly():
+                metrics.update(*inputs, group=on_gpu, num_bytes=5)
+        results, kept = metrics.compute(), values[mask].double()
+        by_row, rows = ((values.double() - kept.mean()) * mask).sum(1), mask.any(1).sum()
+        require(results["spread"], kept.std())
+        require(results["error"], (by_row.square().sum() * rows / (rows - 1)).sqrt() / len(kept))
+        require(results["groups"][2], values[mask & (ids == 2)].double().mean())
+        require(results["window"], kept.mean())
+        require(results["bits"], kept.sum() / 5 / log(2))
+        assert_close(float(results["quantiles/p50"]), float(kept.median()), rtol=0.01, atol=0)
+        print(f"statistics, groups, a window and bytes of {list(shape)}")
 
     for vocabulary, dtype in [(5, torch.float32), (1000, torch.float16), (50_257, torch.bfloat16)]:
         logits, target = torch.randn(2, 3, vocabulary).to(dtype), torch.tensor([[0, 1, -100], [2, 0, vocabulary - 1]])

@@ -1,6 +1,5 @@
 """Which GPU a payload takes, and in what order streams run. Without a GPU, the simulated one stands in."""
 
-
 import pytest
 import torch
 import torch.distributed as dist
