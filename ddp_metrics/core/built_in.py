@@ -55,7 +55,7 @@ def formula(
     def decorate(bare: Callable[[M], Tensor | dict[str, Tensor]]) -> Callable[[M], Any]:
         @wraps(bare)
         def compute(self: M) -> Any:
-            member: BuiltInMember = vars(self)[ATTRIBUTE]
+            member = self._exact_member
             if member.view is None:
                 # Called from another method of a subclass, it is still the value over all ranks.
                 return member.over_all_ranks("compute()", lambda: compute(self))

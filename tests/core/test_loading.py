@@ -14,7 +14,7 @@ from tests.support.specimens import RESUMABLE, SPECIMENS
 @contextmanager
 def before_the_group_exists():
     rank, size = dist.get_rank(), dist.get_world_size()
-    store = dist.PrefixStore("later", dist.group.WORLD.get_group_store())
+    store = dist.PrefixStore("later", dist.distributed_c10d._get_default_store())
     dist.barrier()
     dist.destroy_process_group()
     try:

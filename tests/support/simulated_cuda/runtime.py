@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import subprocess
+import sys
 from functools import cache
 from hashlib import sha256
 from importlib.machinery import PathFinder
@@ -26,7 +27,8 @@ def build():
             if not built.exists():
                 partial = built.with_suffix(".part")
                 command = ["c++", "-std=c++20", "-shared", "-fPIC", "-DNDEBUG", f"-I{torch}/include", SOURCE]
-                linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
+                # A conda environment has a C++ library of its own, which may be newer than the compiler's.
+                linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib:{sys.prefix}/lib", "-lc10", "-ltorch_cpu"]
                 subprocess.run([*command, *linking, "-o", partial], check=True)
                 partial.rename(built)
     return built
