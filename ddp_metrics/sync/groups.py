@@ -148,6 +148,11 @@ class GroupRanks:
 
 
 _KNOWN: WeakKeyDictionary[dist.ProcessGroup, GroupRanks] = WeakKeyDictionary()
+# A forked loader worker crashes if it frees a process group, whose threads it lacks. It would do so when it collects
+# garbage that held one, such as a metric of a destroyed group. So a worker holds on to all that we know of.
+_INHERITED: Final[list[dist.ProcessGroup]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _INHERITED.extend(_KNOWN))
 
 
 def ranks_of(group: dist.ProcessGroup) -> GroupRanks:

@@ -86,6 +86,10 @@ def test_each_member_is_as_it_would_be_alone(name, changed, method):
             change(alone[changed])
         values = getattr(metrics, method)(*batch)
         expected = {key: getattr(each, method)(*batch) for key, each in alone.items()}
+        # The states too, since a ratio hides a batch that has been counted twice.
+        assert [floats(each.metric_state) for each in members.values()] == [
+            floats(each.metric_state) for each in alone.values()
+        ]
         if method == "forward":
             assert floats(values) == pytest.approx(floats(expected))
         # Also on the member itself, which must not answer from its cache.

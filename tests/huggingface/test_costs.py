@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers import Trainer, TrainerCallback
 
 from ddp_metrics.huggingface import track
-from tests.huggingface.setups import NAMES, close_to, gpt2, llama, ours, right_values, text, trainer_for
+from tests.huggingface.setups import NAMES, close_to, gpt2, llama, ours, padded, right_values, text, trainer_for
 from tests.huggingface.test_models import Bigrams, padded_with_minus_one
 from tests.support.watch import collectives
 
@@ -99,3 +99,27 @@ def test_after_the_check_of_the_shift_a_step_has_no_host_sync(tmp_path, backend)
     trainer.train()
     assert len(steps) == 4
     assert ours(trainer.state.log_history[1]) == close_to(right_values(Bigrams(), text(16)[8:]))
+
+
+def tokens_of_ranks_that_share_a_batch(folder, tensor_parallel, is_split):
+    """The Trainer's own answers stand in for a parallel model. Both ranks get the same samples."""
+
+    class Shared(Trainer):
+        def get_train_dataloader(self):
+            batch = padded(text(8))
+            # Context parallelism adds these where it gives each rank other positions.
+            return [{**batch, "shift_labels": batch["labels"].roll(-1, 1)} if is_split else batch]
+
+    trainer = trainer_for(llama(), folder, text(8), kind=Shared, gradient_accumulation_steps=1)
+    trainer.get_tp_size, trainer.get_cp_size = lambda: tensor_parallel, lambda: 2 // tensor_parallel
+    track(trainer)
+    trainer.train()
+    return trainer.state.log_history[0]["target_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("tensor_parallel", "is_split", "copies"), [(2, False, 1), (2, True, 1), (1, False, 1), (1, True, 2)]
+)
+def test_tokens_that_ranks_share_count_once(run_on, tensor_parallel, is_split, copies):
+    tokens = sum(len(sample["labels"]) - (not is_split) for sample in text(8))
+    assert run_on(2, tokens_of_ranks_that_share_a_batch, tensor_parallel, is_split) == [tokens * copies] * 2

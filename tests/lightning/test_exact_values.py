@@ -338,3 +338,40 @@ def test_a_rank_with_no_batch_in_some_loaders(ranks, empty):
     (first, written), (second, _) = ranks(2, validate_with_empty_loaders, batches)
     assert first == second == [{key: value} for key, value in expected.items()]
     assert written == {key: [(0, value)] for key, value in expected.items()}
+
+
+def validate_on_step(rank):
+    group = [dist.new_group([0, 1]), dist.new_group([2])][rank // 2]
+
+    def evaluate(module, batch):
+        module.near.update(3.0**rank)
+        levels = {"on_step": True, "on_epoch": False}
+        module.log("near", module.near, **levels)
+        for reduction in ("max", "min"):
+            module.log(reduction, math.nan if rank == batch else 1.0, reduce_fx=reduction, batch_size=1, **levels)
+
+    fitter = recording_trainer()
+    fitter.validate(
+        scripted(evaluate=evaluate, near=MeanLoss(process_group=group)), own_batches(range(4)), verbose=False
+    )
+    return {key: [value for _, value in points] for key, points in fitter.logger.series.items()}
+
+
+def test_the_steps_of_an_evaluation_keep_to_a_metrics_group_and_show_a_nan_of_any_rank(ranks):
+    extremes = approx([math.nan] * 3 + [1], nan_ok=True)
+    assert ranks(3, validate_on_step)[0] == {"near": [2] * 4, "max": extremes, "min": extremes}
+
+
+@pytest.mark.parametrize("kind", [MeanLoss, Average])
+def test_loaded_data_is_no_part_of_a_step(kind):
+    (earlier := kind()).update(100.0)
+
+    def train(module, batch):
+        # A new metric, so that the mixin first hears of it after its updates.
+        module.metric = kind()
+        module.metric.load_global_state_dict(earlier.global_state_dict())
+        for value in (1.0, 3.0):
+            module.metric.update(value)
+        module.log("x", module.metric, on_epoch=True)
+
+    assert fitted(train, [0]) == {"x_epoch": [(0, approx(104 / 3))]}

@@ -446,3 +446,12 @@ def test_a_rank_spread_is_saved_as_empty_and_keeps_its_own_data(ranks):
     assert (
         ranks(2, save_and_resume_a_spread) == [(True, True, {"low": 4, "high": 5, "low_rank": 1, "high_rank": 0})] * 2
     )
+
+
+def test_a_reset_forgets_what_was_written_for_other_ranks():
+    spread = RankSpread()
+    spread.sum, spread.count = torch.tensor([1.0, 9.0]), torch.tensor([1.0, 1.0])
+    assert spread.compute()["high"] == 9
+    spread.reset()
+    spread.update(2.0)
+    assert [each.item() for each in spread.compute().values()] == [2, 2, 0, 0]

@@ -1,5 +1,6 @@
 """Real gloo ranks on loopback, started once and shared between tests."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -24,6 +25,8 @@ def free_port():
 
 def _serve(pipe, rank):
     torch.set_num_threads(1)
+    # An earlier test's garbage may hold its process group, and a forked loader worker crashes if it frees that.
+    os.register_at_fork(before=gc.collect)
     while task := pipe.recv():
         function, args, size, port, prefix, backend = task
         environment = dict(os.environ)

@@ -160,3 +160,21 @@ def test_a_ddp_program_that_ends_with_a_reduction_does_not_hang(tmp_path):
     assert python("-c", ENDS_WITH_A_REDUCTION, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout.endswith(
         "all ended\n"
     )
+
+
+FORKS_AFTER_A_GROUP_HAS_ENDED = """
+import gc, os, signal, torch.distributed as dist, ddp_metrics as dm
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+gc.disable()
+dm.MeanLoss(process_group=dist.new_group()).compute()
+dist.destroy_process_group()
+if not (worker := os.fork()):
+    signal.alarm(5)
+    gc.collect()
+    os._exit(0)
+print(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
+"""
+
+
+def test_a_forked_worker_survives_the_garbage_of_a_destroyed_group():
+    assert python("-c", FORKS_AFTER_A_GROUP_HAS_ENDED).stdout.splitlines()[-1] == "0"

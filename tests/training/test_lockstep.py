@@ -1,3 +1,4 @@
+import time
 from collections import UserDict
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_metrics import MeanLoss, Reporter, SyncError, accumulation_windows, global_mean, lockstep
+from ddp_metrics.sync.rendezvous import Rendezvous
 from tests.support import regression
 from tests.support.watch import collectives, no_host_sync
 from tests.training.test_global_mean import wrapped
@@ -236,13 +238,32 @@ def one_rank_first(rank):
     return len([*taken, *steps])
 
 
+def is_slow_to_hear_the_lengths(rank):
+    store, meet = dist.distributed_c10d._get_default_store(), Rendezvous.meet
+
+    def meet_slowly(*arguments):
+        verdict = meet(*arguments)
+        time.sleep(0.3 * rank)
+        store.set(f"rank {rank} has heard", "")
+        return verdict
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rendezvous, "meet", meet_slowly)
+        list(lockstep(range(2)))
+    return store.check(["rank 1 has heard"])
+
+
+def test_rank_0_which_may_host_the_store_does_not_end_before_all_know_the_lengths(ranks):
+    assert ranks(2, is_slow_to_hear_the_lengths) == [True, True]
+
+
 def test_with_known_lengths_the_ranks_meet_only_at_the_start(ranks):
     assert ranks(2, one_rank_first) == [4, 4]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [((5,), "must be an iterable"), (([], "longest"), '"first" or "last"'), (([], None), "got")],
+    [((5,), "must be an iterable"), (([], "longest"), '"first" or "last"'), (([], None), '"last", got None')],
 )
 def test_bad_arguments_raise_at_once(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
