@@ -5,6 +5,7 @@ kernel, and compares the outcome with plain torch on the CPU. The inputs are pla
 from a random generator.
 """
 
+import struct
 from collections.abc import Iterator, Sequence
 from math import inf, nan, prod
 from typing import Any, Final
@@ -24,6 +25,11 @@ DType = torch.dtype | None
 # These need several programs, and several rounds of each one's loop.
 LONG: Final = (3, 2999)
 SMALL: Final = (3, 5, 7)
+TINY: Final = (2, 3)
+# The residual of moments is nothing but rounding error, which differs with the order of the additions.
+_RESIDUAL_NOISE: Final = 1e-6
+# The loss of a label out of range. Only float64 is sure to keep the bits that tell it from another NaN.
+_BAD_LABEL: Final = struct.unpack("<d", reference.BAD_LABEL_BITS.to_bytes(8, "little"))[0]
 
 
 def _pattern(shape: Sequence[int], period: int) -> Tensor:
@@ -41,7 +47,7 @@ def _values(dtype: DType, shape: Sequence[int]) -> Operand:
 
 def _weights(dtype: DType, shape: Sequence[int]) -> Operand:
     if dtype is None:
-        return 1.0
+        return 1.7
     pattern = _pattern(shape, 5)
     return (pattern.double() / 3 if dtype.is_floating_point else pattern).to(dtype)
 
@@ -53,11 +59,10 @@ def _nothing(weight: Operand) -> Operand:
 def _spoiled(operand: Operand, *faults: float) -> Operand:
     """A copy that begins with those of the `faults` that its type can hold."""
     if isinstance(operand, float):
-        return operand
+        return faults[0]
     fitting = [each for each in faults if operand.is_floating_point() or (each == -1 and operand.dtype.is_signed)]
     spoiled = operand.clone(memory_format=torch.contiguous_format)
-    for index, fault in enumerate(fitting[: operand.numel()]):
-        spoiled.view(-1)[index] = fault
+    spoiled.view(-1)[: len(fitting)] = torch.tensor(fitting[: operand.numel()], dtype=torch.float64)
     return spoiled
 
 
@@ -70,12 +75,16 @@ def _reversed(operand: Any) -> Any:
 
 
 def _inputs(value_dtype: DType, weight_dtype: DType) -> Iterator[tuple[Operand, Operand]]:
-    """Values with their weights: a long input, a view, non-finite values, no weight at all, and bad weights."""
+    """Values with their weights: of each size, as views, with odd numbers, with no weight, and with bad weights."""
     yield _values(value_dtype, LONG), _weights(weight_dtype, LONG)
     value, weight = _values(value_dtype, SMALL), _weights(weight_dtype, SMALL)
     yield _reversed(value), weight
+    yield _values(value_dtype, TINY), _weights(weight_dtype, TINY)
+    yield _reversed(_spoiled(_values(value_dtype, LONG), nan, inf, nan, inf)), _weights(weight_dtype, LONG)
     if value_dtype is not None and value_dtype.is_floating_point:
         yield _spoiled(value, nan, inf, -inf, nan, inf, nan), _reversed(weight)
+    if value_dtype is torch.float64:
+        yield _spoiled(value, _BAD_LABEL), weight
     yield _spoiled(value, nan), _nothing(weight)
     if weight_dtype is not None and weight_dtype.is_signed:
         yield value, _spoiled(weight, -1, inf)
@@ -129,6 +138,8 @@ def check_scalars(kernels: Any, device: torch.device, variant: Any) -> None:
     value, weight = _values(value_dtype, ()), _weights(weight_dtype, ())
     _check_update(kernels, device, layout, value, weight, 0.0)
     _check_update(kernels, device, layout, _spoiled(value, nan), weight, 0.0)
+    if value_dtype is torch.float64:
+        _check_update(kernels, device, layout, _spoiled(value, _BAD_LABEL), weight, 0.0)
     _check_update(kernels, device, layout, _spoiled(value, inf), _nothing(weight), 0.0)
     if weight_dtype is not None and weight_dtype.is_signed:
         _check_update(kernels, device, layout, value, _spoiled(weight, -1), 0.0)
@@ -140,20 +151,25 @@ def check_elements(kernels: Any, device: torch.device, variant: Any) -> None:
     for value, weight in _inputs(value_dtype, weight_dtype):
         shape = joint_shape(value, weight) if layout[2].extra == "bytes" else ()
         _check_update(kernels, device, layout, value, weight, _weights(third_dtype, shape))
+    if layout[2].extra == "histogram":
+        beyond_the_buckets = _spoiled(_values(value_dtype, SMALL), 1e-30, 1e30, 0.0)
+        _check_update(kernels, device, layout, beyond_the_buckets, _weights(weight_dtype, SMALL), 0.0)
     if layout[2].extra == "bytes" and third_dtype is not None:
         # The other two rules: the bytes of a whole batch, and those of each element beside one mean.
         weight = _weights(weight_dtype, SMALL)
         _check_update(kernels, device, layout, _values(value_dtype, SMALL), weight, _weights(third_dtype, ()))
         if weight_dtype is not None:
             _check_update(kernels, device, layout, _values(value_dtype, ()), weight, _weights(third_dtype, SMALL))
+        bad_bytes = _spoiled(_weights(third_dtype, ()), -1)
+        _check_update(kernels, device, layout, _values(value_dtype, SMALL), weight, bad_bytes)
     _check_each(kernels, device, variant, (4099,))
 
 
-def check_make_room(kernels: Any, device: torch.device, _: None) -> None:
+def check_shift_window(kernels: Any, device: torch.device, _: None) -> None:
     expected = _pattern((TOTAL.start + 3 * 700,), 101).double()
     (found,) = _on(device, expected)
-    kernels.make_room(found, device)
-    reference.make_room(expected)
+    kernels.shift_window(found, device)
+    reference.shift_window(expected)
     compare("a window", found, expected)
 
 
@@ -171,7 +187,7 @@ def check_segments(kernels: Any, device: torch.device, variant: Any) -> None:
             found, *operands = _on(device, expected, value, weight)
             kernels.add_moments(found, *operands, skip, device)
             moments.add(expected, value, weight, skip)
-            compare("moments", found, expected)
+            compare("moments", found, expected, absolute=_RESIDUAL_NOISE)
             continue
         moments.add_groups(expected, fields, earlier, 1.0, 1, skip)
         ids = _ids(id_dtype, joint_shape(value, weight), is_by_element=index == 1)
@@ -179,15 +195,16 @@ def check_segments(kernels: Any, device: torch.device, variant: Any) -> None:
         segments = moments.add_groups(expected, fields, value, weight, ids, skip)
         found_segments = found.new_zeros(segments.shape)
         kernels.add_groups(found, found_segments, *operands, skip, device)
-        compare("groups", found, expected)
-        compare("the groups of one update", found_segments, segments)
+        compare("groups", found, expected, absolute=_RESIDUAL_NOISE)
+        compare("the groups of one update", found_segments, segments, absolute=_RESIDUAL_NOISE)
 
 
 def _ids(dtype: DType, shape: Sequence[int], *, is_by_element: bool) -> Tensor | int:
     """Of three groups, with some that are out of range: one id for each row, or for each element."""
     if dtype is None:
         return 1
-    return _pattern(shape if is_by_element else [*shape[:1], *[1] * len(shape[1:])], 5).to(dtype)
+    ids = _pattern(shape if is_by_element else [*shape[:1], *[1] * len(shape[1:])], 5)
+    return (ids - int(dtype.is_signed)).to(dtype)
 
 
 def check_logits(kernels: Any, device: torch.device, variant: Any) -> None:

@@ -64,11 +64,11 @@ def scalar_shortcut(tables: Sequence[Tensor], mode: Mode) -> Callable[[Any, Any]
     return None if kernels is None else kernels.scalar_shortcut(tables, mode, device)
 
 
-def make_room(window: Tensor) -> None:
-    """See `reference.make_room`, of which the compiler makes one kernel by itself."""
+def shift_window(window: Tensor) -> None:
+    """See `reference.shift_window`, of which the compiler makes one kernel by itself."""
     device = window.device
-    if is_compiling() or ACCUMULATE.on(device) is None or not ACCUMULATE.launch("make_room", window, device):
-        reference.make_room(window)
+    if is_compiling() or ACCUMULATE.on(device) is None or not ACCUMULATE.launch("shift_window", window, device):
+        reference.shift_window(window)
 
 
 def add_moments(data: Tensor, value: Operand, weight: Operand, skip: bool) -> None:
@@ -113,8 +113,9 @@ def _accumulate(
 
 
 def _needs_a_fixed_order(weight: Operand) -> bool:
-    """The kernel adds to a histogram in any order. That changes no bit if the weights are whole numbers."""
-    return isinstance(weight, Tensor) and weight.is_floating_point() and torch.are_deterministic_algorithms_enabled()
+    """The kernel adds to a histogram in any order. That changes no bit with whole weights, or with a single one."""
+    is_fractional = isinstance(weight, Tensor) and weight.ndim > 0 and weight.is_floating_point()
+    return is_fractional and torch.are_deterministic_algorithms_enabled()
 
 
 def _add_moments(data: Tensor, value: Operand, weight: Operand, skip: bool) -> None:
@@ -148,8 +149,8 @@ def _for_kernel(operand: Operand, device: torch.device) -> Operand | None:
         return operand
     if type(operand) not in (Tensor, torch.nn.Parameter):
         return None
-    if operand.dtype not in _KERNEL_DTYPES:
-        return widen(operand, device)
+    if operand.dtype not in _KERNEL_DTYPES or operand.is_neg():
+        return widen(operand.resolve_neg(), device)
     if operand.device == device:
         return operand
     if operand.is_cpu and operand.numel() == 1:
@@ -187,7 +188,7 @@ def _traced(operand: Operand, device: torch.device) -> Tensor:
     return transfer(operand.detach(), device) if isinstance(operand, Tensor) else widen(operand, device)
 
 
-# To the compiler an update is one opaque operator, so a compiled step gives the bits of an eager one.
+# To the compiler an update is one opaque operator, so a compiled step runs the kernels of an eager one.
 @torch.library.custom_op("ddp_metrics::accumulate", mutates_args=["tables"])
 def _accumulate_op(
     tables: list[Tensor], value: Tensor, weight: Tensor, third: Tensor | None, skip: bool, peaks: bool, extra: str

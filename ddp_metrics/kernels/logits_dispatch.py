@@ -70,7 +70,7 @@ def _moments_in_torch(logits: Tensor, labels: Labels, names: Sequence[str], *, h
 def _by_kernel(
     logits: Tensor, target: Tensor, ignore_index: int | None, label_logits: Tensor | None, names: Sequence[str]
 ) -> Columns | None:
-    fits = logits.dtype in KERNEL_DTYPES and type(logits) is Tensor and type(target) is Tensor
+    fits = logits.dtype in KERNEL_DTYPES and type(logits) is Tensor and type(target) is Tensor and not logits.is_neg()
     if not fits or LOGITS.on(logits.device) is None:
         return None
     found = empty_columns(names, target)

@@ -144,8 +144,8 @@ def add_to_histogram(histogram: Tensor, value: Operand, weight: Operand, skip: b
     histogram.scatter_add_(0, buckets.reshape(-1), weights.reshape(-1))
 
 
-def make_room(window: Tensor) -> None:
-    """Move each of the totals of a window back by one place, and drop the oldest."""
+def shift_window(window: Tensor) -> None:
+    """Put the row's totals at the front of the window that follows the row, and drop the oldest."""
     window[ROW:].copy_(window[TOTAL.start : -3].clone())
 
 

@@ -24,7 +24,7 @@ STEP_PEAK: Final = 6
 NANS: Final = 7
 PEAK: Final = 8
 # The sum, the count and the number of non-finite values: of the latest update, and of all. The totals come last, so
-# that a window's earlier ones can follow them.
+# that a window of them can follow, and be shifted along with them.
 STEP: Final = slice(10, 13)
 TOTAL: Final = slice(13, 16)
 ROW: Final = 16

@@ -51,13 +51,14 @@ class Trial(Thread):
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
             # Triton's interpreter works in NumPy, which would warn of the checks' NaNs.
-            with np.errstate(all="ignore"):
+            # And `torch.set_default_tensor_type` spans all threads.
+            with np.errstate(all="ignore"), torch.device("cpu"):
                 self._check()
         except BaseException as error:
             self._error = error
 
 
-def compare(what: str, found: Tensor, expected: Tensor, *, relative: float = 1e-9, absolute: float = 1e-6) -> None:
+def compare(what: str, found: Tensor, expected: Tensor, *, relative: float = 1e-9, absolute: float = 1e-12) -> None:
     """Raise unless a kernel's result is close to the reference's, which is on the CPU."""
     found = found.cpu()
     differs = ~torch.isclose(found, expected, rtol=relative, atol=absolute, equal_nan=True)

@@ -16,7 +16,7 @@ from ddp_metrics.kernels.paths import DeclinedError
 from ddp_metrics.kernels.reference import Mode, byte_rule, float_bits
 from ddp_metrics.kernels.rows import STEP_HISTOGRAM
 from ddp_metrics.kernels.strides import Layout, broadcast, layout_of, three_dimensions
-from ddp_metrics.kernels.triton_accumulate_kernels import add_elements_kernel, add_scalars_kernel, make_room_kernel
+from ddp_metrics.kernels.triton_accumulate_kernels import add_elements_kernel, add_scalars_kernel, shift_window_kernel
 from ddp_metrics.kernels.triton_launch import Launcher, dtype_of, pointer_and_bits
 
 BLOCK: Final = 1024
@@ -32,7 +32,7 @@ _THIS: Final = sys.modules[__name__]
 # Without fused multiply-adds, the bits are those of the other paths.
 ADD_SCALARS: Final = Launcher(add_scalars_kernel, partial(checks.check_scalars, _THIS), fuse=False)
 ADD_ELEMENTS: Final = Launcher(add_elements_kernel, partial(checks.check_elements, _THIS), fuse=False)
-MAKE_ROOM: Final = Launcher(make_room_kernel, partial(checks.check_make_room, _THIS), fuse=False)
+SHIFT_WINDOW: Final = Launcher(shift_window_kernel, partial(checks.check_shift_window, _THIS), fuse=False)
 
 
 class _Destination(NamedTuple):
@@ -110,8 +110,8 @@ def accumulate_each(
         _launch(destination, values, weights, steps, 0.0, None if is_scalar else walk, mode, device)
 
 
-def make_room(window: Tensor, device: torch.device) -> None:
-    MAKE_ROOM(device, None, 1, 8, window, window.numel(), BLOCK)
+def shift_window(window: Tensor, device: torch.device) -> None:
+    SHIFT_WINDOW(device, None, 1, 8, window, window.numel(), BLOCK)
 
 
 def scalar_shortcut(tables: Sequence[Tensor], mode: Mode, device: torch.device) -> Callable[[Any, Any], bool] | None:
@@ -126,8 +126,11 @@ def scalar_shortcut(tables: Sequence[Tensor], mode: Mode, device: torch.device) 
     def launch(value: Any, weight: Any) -> bool:
         if type(value) is not Tensor or value.ndim or value.device != device or value.layout is not torch.strided:
             return False
+        # Its memory would hold the number with the other sign.
+        if value.is_neg():
+            return False
         if type(weight) is Tensor:
-            if weight.ndim or weight.device != device or weight.layout is not torch.strided:
+            if weight.ndim or weight.device != device or weight.layout is not torch.strided or weight.is_neg():
                 return False
             weights, dtype, bits = weight, weight.dtype, 0
         elif weight is None or (type(weight) is int and 0 <= weight < 2**63):

@@ -255,8 +255,8 @@ def add_elements_kernel(
 
 
 @unspecialised
-def make_room_kernel(window: tl.tensor, cells: tl.int64, LANES: tl.constexpr) -> None:
-    """`reference.make_room`, from the oldest totals to the newest, so that none is overwritten before it has moved."""
+def shift_window_kernel(window: tl.tensor, cells: tl.int64, LANES: tl.constexpr) -> None:
+    """`reference.shift_window`, from the oldest totals on, so that none is overwritten before it has moved."""
     end = cells
     while end > _ROW:
         target = end - 1 - tl.arange(0, LANES)

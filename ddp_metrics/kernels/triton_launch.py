@@ -130,7 +130,8 @@ class Launcher:
             raise BuildError from error
         for launcher, launched in trial.launched:
             launcher.passed.add((device, launched))
-        assert (device, variant) in self.passed, "The check has run another variant than the one that it was given."
+        if (device, variant) not in self.passed:
+            raise BuildError("The check has run another variant than the one that it was given.")
 
     def _build_and_check(self, device: torch.device, variant: Hashable) -> None:
         if self.is_compiled:

@@ -80,9 +80,9 @@ class Bundle:
 
 
 def _fold_on_host(tally: Any, number: float, total: float, count: float) -> None:
-    if tally.has_history:
-        tally.make_room()
     cpu.fold(tally.cells, total, count, 0.0)
+    if tally.has_history:
+        tally.shift_window()
     if tally.has_peak:
         cpu.fold_extremes(tally.cells, 0.0, number, -number)
 
@@ -99,15 +99,8 @@ class Addition:
         self.tallies, self.value, self.weight = tallies, value, weight
 
     def __call__(self) -> None:
-        _make_ready(self)
+        move_to_input(self.tallies, (self.value, self.weight))
         _add(self)
-
-
-def _make_ready(addition: Addition) -> None:
-    move_to_input(addition.tallies, (addition.value, addition.weight))
-    for each in addition.tallies:
-        if each.has_history:
-            each.make_room()
 
 
 def _add(addition: Addition) -> None:
@@ -118,8 +111,14 @@ def _add(addition: Addition) -> None:
             cpu.accumulate([each.cells for each in group], value, weight, mode)  # type: ignore[misc]
         else:
             dispatch.accumulate([each.data for each in group], value, weight, mode)
-    for each in tallies:
-        each.log.note_update()
+    _finish(tallies)
+
+
+def _finish(tallies: Sequence[Tally]) -> None:
+    for tally in tallies:
+        if tally.has_history:
+            tally.shift_window()
+        tally.log.note_update()
 
 
 def commit_together(commits: Sequence[Callable[[], None]]) -> None:
@@ -129,7 +128,7 @@ def commit_together(commits: Sequence[Callable[[], None]]) -> None:
         if is_compiling() or not isinstance(commit, Addition) or not _is_one_scalar(commit):
             commit()
             continue
-        _make_ready(commit)
+        move_to_input(commit.tallies, (commit.value, commit.weight))
         if commit.tallies[0].cells is None:
             by_device.setdefault(commit.tallies[0].device, []).append(commit)
         else:
@@ -138,8 +137,7 @@ def commit_together(commits: Sequence[Callable[[], None]]) -> None:
         scalars = {id(each.tallies[0]): (each.value, each.weight) for each in additions}
         for mode, group in _by_mode([each.tallies[0] for each in additions]):
             dispatch.accumulate_each([each.data for each in group], [scalars[id(each)] for each in group], mode)
-            for each in group:
-                each.log.note_update()
+            _finish(group)
 
 
 def _is_one_scalar(addition: Addition) -> bool:

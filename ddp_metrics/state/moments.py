@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ddp_metrics.inputs import Operand, weighted
-from ddp_metrics.kernels import moments
+from ddp_metrics.kernels import cpu, moments
 from ddp_metrics.kernels.devices import widen
 from ddp_metrics.kernels.dispatch import add_moments
 from ddp_metrics.state.grouped import GroupedTally
@@ -83,7 +84,10 @@ class MomentTally(Tally):
 
     def _add(self, value: Operand, weight: Operand) -> None:
         self.move_to_input(value, weight)
-        add_moments(self.data, value, weight, self.skips_nonfinite)
+        if not is_compiling() and self.cells is not None and cpu.takes(value, weight):
+            moments.add_on_host(self.cells, value, weight, self.skips_nonfinite)
+        else:
+            add_moments(self.data, value, weight, self.skips_nonfinite)
         self.log.note_update()
 
 

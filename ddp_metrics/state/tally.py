@@ -161,8 +161,8 @@ class Tally(BufferedState):
         """A row that has all of its totals at `TOTAL`."""
         return self.data
 
-    def make_room(self) -> None:
-        """Called before the row takes an update, if `has_history`."""
+    def shift_window(self) -> None:
+        """Called once the row has taken an update, if `has_history`."""
 
     def saved_length(self, name: str, keys: Keys) -> int | None:
         """The length of a field in a saved state, or None if it may have any."""

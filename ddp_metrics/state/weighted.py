@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ddp_metrics.kernels.devices import widen
-from ddp_metrics.kernels.dispatch import make_room
+from ddp_metrics.kernels.dispatch import shift_window
 from ddp_metrics.kernels.rows import AGE, FADE, NANS, PEAK, ROW, SIGN, STEP_NANS, STEP_PEAK, TOTAL
 from ddp_metrics.state.parts import Declared, Keys, NumberPart, Packed, Part
 from ddp_metrics.state.tally import RowsPart, Tally
@@ -29,23 +29,23 @@ class WindowTally(Tally):
 
     def __init__(self, window: int) -> None:
         self._window = window
-        super().__init__(keep=0.0, spans_reports=True, cells=TOTAL.start + 3 * window)
+        super().__init__(keep=0.0, spans_reports=True, cells=ROW + 3 * window)
 
     @property
     def shape(self) -> dict[str, Any]:
         return {"window": self._window}
 
     def totals(self) -> Tensor:
-        return self.data[TOTAL.start :].view(self._window, 3)
+        return self.data[ROW:].view(self._window, 3)
 
     def mean_row(self) -> Tensor:
         return torch.cat([self.data[: TOTAL.start], self.totals().sum(0)])
 
-    def make_room(self) -> None:
+    def shift_window(self) -> None:
         if not is_compiling() and self.cells is not None:
             self.cells[ROW:] = self.cells[TOTAL.start : -3]
         else:
-            make_room(self.data)
+            shift_window(self.data)
 
 
 class _DecayingPart(RowsPart):

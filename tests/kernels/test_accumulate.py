@@ -241,3 +241,8 @@ def test_cuda_graph_replays_survive_reset_and_loading(size):
         graph.replay()
         assert (metrics.compute()["loss"], metrics.compute()["last"]) == (mean, loss)
     assert paths.describe_path(value.device) == "Triton kernels"
+
+
+def test_a_view_whose_memory_holds_the_other_sign(backend):
+    negated = torch.tensor([1j, 2j], device=backend.device).conj().imag
+    assert totals_after(backend, (negated,), (negated[0],), (negated[0],)) == [-5, 4, 0]

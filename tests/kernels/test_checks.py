@@ -4,8 +4,11 @@ import importlib.util
 import random
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from itertools import product
+from math import nan
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -86,7 +89,11 @@ FAULTS = {
     ),
     "the hits": ("add_elements_kernel", "tl.where(value < third, 1.0, 0.0)", of_specimen("TokenAccuracy")),
     "a key's count": ("add_elements_kernel", "old_count + count", of_specimen("KeyedMean")),
-    "a window": ("make_room_kernel", "tl.load(window + target - 3, mask=target >= _ROW)", of_specimen("WindowedMean")),
+    "a window": (
+        "shift_window_kernel",
+        "tl.load(window + target - 3, mask=target >= _ROW)",
+        of_specimen("WindowedMean"),
+    ),
     "the squares": ("reduce_segments_kernel", "tl.sum(squares, 1)", of_specimen("StandardDeviation")),
     "a row's count": ("reduce_segments_kernel", "count * count", of_specimen("StandardError")),
     "a group's sum": ("reduce_segments_kernel", "tl.sum(totals, 1)", of_specimen("GroupedMean")),
@@ -115,6 +122,67 @@ def test_a_wrong_kernel_gives_one_warning_and_no_wrong_number(launchers, backend
     (message,) = [str(each.message) for each in caught if "invalid value" not in str(each.message)]
     assert "uses plain torch" in message
     assert "WrongResultError" in message
+
+
+def updated(build, *args, **kwargs):
+    def update(tensor):
+        inputs = [tensor(each) if isinstance(each, list) else each for each in args]
+        metric = build().to(tensor(0).device)
+        metric.update(*inputs, **{name: tensor(each) for name, each in kwargs.items()})
+        return metric.compute()
+
+    return update
+
+
+# Faults that only one branch has, each with an update that takes that branch and its right value.
+BRANCHES = {
+    "short segments": (
+        *("reduce_segments_kernel", "FIELDS, HEIGHT, WIDTH)", "FIELDS - 3, HEIGHT, WIDTH)"),
+        *(updated(dm.StandardDeviation, [1.0, 2.0, 3.0]), 1),
+    ),
+    "skipping in long rows": (
+        *("reduce_segments_kernel", "SKIP, FIELDS, 1, LANES)", "False, FIELDS, 1, LANES)"),
+        *(updated(partial(dm.GroupedMean, 1, nonfinite="skip"), [[nan] + [2.0] * 99], group=[[0]]), [2]),
+    ),
+    "a Python weight": (
+        *("add_scalars_kernel", "read(weights, weight_bits, lane * weight_step, used)"),
+        *("tl.minimum(read(weights, weight_bits, lane * weight_step, used), 1.0)", updated(dm.Total, 2.0, 100), 200),
+    ),
+    "float32": (
+        *("add_scalars_kernel", "old_count + count", "(old_count + count).to(tl.float32)"),
+        *(updated(dm.MeanLoss, 2.0, 2**24 + 1), 2),
+    ),
+    "the programs' NaNs": (
+        *("add_elements_kernel", "tl.store(mine + 3 * field + program, nans)"),
+        *("tl.store(mine + 3 * field + program, nans * 0)", updated(dm.Maximum, [nan] + [1.0] * 5000), nan),
+    ),
+    "a negative id": (
+        *("reduce_segments_kernel", "tl.where((group < 0) | (group >= groups), groups, group)"),
+        *(
+            "tl.where(group >= groups, groups, tl.abs(group))",
+            updated(partial(dm.GroupedMean, 2), [1.0], group=[-1]),
+            [nan, nan],
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_the_check_reaches_each_branch(launchers, backend, tmp_path, branch):
+    name, right, wrong, update, expected = BRANCHES[branch]
+    launchers[name].kernel = with_a_fault(launchers[name].kernel, right, wrong, tmp_path)
+    with pytest.warns(RuntimeWarning, match="plain torch.*WrongResultError"):
+        assert floats(update(backend.tensor)) == pytest.approx(expected, nan_ok=True)
+
+
+def test_running_out_of_memory_in_a_check_leaves_a_window_as_it_was(launchers, backend, monkeypatch):
+    metric = dm.WindowedMean(2).to(backend.device)
+    for value in (1.0, 10.0):
+        metric.update(backend.tensor(value))
+    monkeypatch.setattr(Trial, "wait", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
+    with pytest.raises(torch.OutOfMemoryError):
+        metric.update(backend.tensor([5.0, 5.0]))
+    assert metric.totals() == (11, 2, 0)
 
 
 def test_a_kernel_that_fails_as_it_runs_is_retired(launchers, backend, tmp_path):

@@ -172,3 +172,9 @@ def test_sums_of_floats_repeat_bit_for_bit(name):
         (update := PER_TOKEN[name](losses, mask))()
         states.append({key: each.tolist() for key, each in update.func.__self__.metric_state.items()})
     assert states[0] == states[1] == states[2]
+
+
+def test_an_update_on_the_cpu_works_inside_a_transform():
+    metric = dm.StandardDeviation()
+    torch.func.grad(lambda values: metric.update(values.detach()) or values.sum())(torch.tensor([1.0, 2.0, 3.0]))
+    assert metric.compute() == 1

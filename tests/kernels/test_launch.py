@@ -27,7 +27,7 @@ def stub(environment):
 @pytest.mark.sweep
 def test_every_kernel_compiles_for_every_card(environment):
     finished = python("-m", "tests.kernels.on_the_stub", "cards", env=environment, deadline=600)
-    kernels = ["add_elements", "add_scalars", "make_room", "merge_segments", "reduce_segments", "token_statistics"]
+    kernels = ["add_elements", "add_scalars", "merge_segments", "reduce_segments", "shift_window", "token_statistics"]
     expected = {card: [f"{name}_kernel" for name in kernels] for card in ("70", "80", "90", "120", "gfx942")}
     assert (json.loads(finished.stdout)["cards"], finished.stderr) == (expected, "")
 
