@@ -227,7 +227,8 @@ class MetricCollection(torchmetrics.MetricCollection):
 
 
 def member_set_of(collection: MetricCollection) -> MemberSet:
-    own = vars(collection)
+    # Dynamo in torch 2.7 cannot trace `vars`.
+    own = collection.__dict__
     agenda = partial(collection_agenda, partial(full_name, collection), own["_name"])
     return MemberSet(own["_members"], agenda, own["_check_ranks"] is not False, own["_sync_timeout"])
 

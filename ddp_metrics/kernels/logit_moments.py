@@ -99,7 +99,7 @@ def statistics_from(
             found["log_partition"] = torch.where(shift.isinf(), shift, shift + log_total)
     if "label_rank" in wanted:
         found["label_rank"] = torch.where(shift.isnan(), nan, moments["beating"])
-    return {name: marked(torch.where(mask, each, 0.0), is_bad) for name, each in found.items()} | {"mask": mask}
+    return {**{name: marked(torch.where(mask, each, 0.0), is_bad) for name, each in found.items()}, "mask": mask}
 
 
 def marked(values: Tensor, is_bad: Tensor) -> Tensor:

@@ -9,12 +9,16 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from time import monotonic
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from ddp_metrics.sync.loopback import LOOPBACK, host_store
 
 DEADLINE_SECONDS = 90
+needs_list_keys = pytest.mark.skipif(
+    not hasattr(dist.Store, "list_keys"), reason="this torch cannot list a store's keys"
+)
 
 
 def free_port():

@@ -13,6 +13,7 @@ from torchmetrics import SumMetric
 from ddp_metrics import MeanLoss, MetricCollection, SyncError, lockstep
 from ddp_metrics.sync.loopback import LOOPBACK
 from tests.support.programs import python, torchrun
+from tests.support.ranks import needs_list_keys
 from tests.sync.restarted_job import STEPS, batch_of
 
 
@@ -81,6 +82,7 @@ def groups_of_many_sizes(rank):
     return values
 
 
+@needs_list_keys
 def test_groups_that_are_destroyed_and_made_again_at_any_size(ranks):
     two, three = {2 / 3}, {8 / 6}
     assert ranks(3, groups_of_many_sizes) == [[two, three, two, {0}, three], [two, three, two, three], [three, three]]
@@ -125,10 +127,12 @@ def after_the_group(rank):
     return counts, value
 
 
+@needs_list_keys
 def test_a_compute_after_the_group_is_destroyed_warns_once_that_it_is_this_ranks(ranks):
     assert ranks(2, after_the_group) == [([1] * 4 + [0] * 4, 1), ([1] * 4 + [0] * 4, 3)]
 
 
+@needs_list_keys
 def test_but_not_if_the_group_had_one_rank(ranks):
     assert ranks(1, after_the_group) == [([0] * 8, 1)]
 

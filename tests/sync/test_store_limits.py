@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ddp_metrics import ExactMetric, GroupedMean, KeyedMean, MeanLoss, SyncError, lockstep
 from ddp_metrics.sync.loopback import LOOPBACK
+from tests.support.ranks import needs_list_keys
 
 
 def afterwards(rank):
@@ -102,6 +103,7 @@ def long_run(rank, computes):
 
 
 @pytest.mark.parametrize("computes", [200, pytest.param(10_000, marks=pytest.mark.sweep)])
+@needs_list_keys
 def test_the_store_does_not_grow(ranks, computes):
     for early, late in ranks(2, long_run, computes, deadline=400):
         assert early == late

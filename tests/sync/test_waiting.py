@@ -26,6 +26,10 @@ def impatient():
 
 def short_lived_group():
     """Its timeout is short only once it is connected, which can take long on a busy machine."""
+    if torch.__version__ < "2.8":
+        # There, gloo keeps the timeout that it was made with.
+        dist.barrier()
+        return dist.new_group(timeout=GROUP_TIMEOUT)
     group = dist.new_group()
     dist.barrier(group)
     dist.distributed_c10d._set_pg_timeout(GROUP_TIMEOUT, group)
