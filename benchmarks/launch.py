@@ -18,10 +18,11 @@ from benchmarks import fused, stub_driver
 from benchmarks.measure import OURS, STOCK, Setting, race
 from benchmarks.results import Table, Target
 from benchmarks.stub_driver import StubDriver
-from ddp_metrics import LogitsPerplexity, MeanLoss, MetricCollection, token_losses, token_statistics
+from ddp_metrics import LogitsPerplexity, MeanLoss, MetricCollection, Reporter, token_losses, token_statistics
 
 LABEL = "Host time on a stub driver (no result, no device time)"
 ONE, MANY = f"{OURS}, one mean", f"{OURS}, a collection of 256"
+LOG = f"{OURS}, reporter.log"
 LOGITS_IN_LOOP = 32
 
 
@@ -44,7 +45,8 @@ def _tables(setting: Setting) -> Iterator[Table]:
     loss, count = torch.tensor(2.5), torch.tensor(100)
     one, many = MeanLoss(), MetricCollection({f"m{index}": MeanLoss() for index in range(256)})
     updates = {ONE: partial(one.update, loss, count), MANY: partial(many.update, loss, count)}
-    yield _updates(driver, {**updates, STOCK: partial(MeanMetric().update, loss, count)}, setting)
+    logged = partial(Reporter(every=1).log, "loss", loss, count)
+    yield _updates(driver, {**updates, LOG: logged, STOCK: partial(MeanMetric().update, loss, count)}, setting)
     yield _compiling(driver, updates, setting)
     yield _logits(driver, setting)
     yield from fused.on_the_stub(driver, setting, LABEL)
@@ -53,7 +55,7 @@ def _tables(setting: Setting) -> Iterator[Table]:
 def _updates(driver: StubDriver, updates: dict[str, Callable[[], object]], setting: Setting) -> Table:
     timings = race(updates, setting, rounds=21, calls=500)
     launches = {}
-    for name in (ONE, MANY):
+    for name in (ONE, MANY, LOG):
         before = driver.launches
         updates[name]()
         launches[name] = driver.launches - before
@@ -61,6 +63,7 @@ def _updates(driver: StubDriver, updates: dict[str, Callable[[], object]], setti
         Target("speed-up over MeanMetric on the CPU", timings[STOCK].median / timings[ONE].median, "at least", 4),
         Target("time of 256 means over that of one", timings[MANY].median / timings[ONE].median, "at most", 20),
         Target("launches of one mean", launches[ONE], "exactly", 1),
+        Target("launches of reporter.log", launches[LOG], "exactly", 1),
         Target("launches of 256 means", launches[MANY], "exactly", 1),
     ]
     return Table(f"{LABEL}: update(loss, count)", timings, {"launches": launches}, targets)

@@ -47,7 +47,7 @@ def _step_time(pl, mixin: type, setting: Setting) -> Table:
     timings = {name: _timing(each) for name, each in rounds.items()}
     # A difference that drowns in the noise must not pass for a large speed-up.
     ours = max(added[OURS], 1e6 * (timings[IDLE].high - timings[IDLE].low), 1)
-    target = Target("Lightning's added time over ours", added[STOCK] / ours, "at least", 20, goal=50)
+    target = Target("Lightning's added time over ours", added[STOCK] / ours, "at least", 50)
     columns = {"us added a value": {name: each / len(KEYS) for name, each in added.items()}}
     return Table(f"A Lightning step with {len(KEYS)} self.log(on_epoch=True)", timings, columns, [target])
 

@@ -22,6 +22,7 @@ from benchmarks import (
     fused,
     huggingface,
     launch,
+    ledger,
     lightning,
     logits,
     rank_check,
@@ -40,6 +41,7 @@ Benchmark = Callable[[Setting], Iterable[Table]]
 ALONE: dict[str, Benchmark] = {
     "update": update.run,
     "core": core.run,
+    "log": ledger.run,
     "statistics": statistics.run,
     "memory": fused.memory_on_the_cpu,
     "logits": logits.run,

@@ -20,9 +20,9 @@ def run(setting: Setting) -> Iterator[Table]:
         table.targets.append(Target("collectives", table.columns["collectives"][OURS], "exactly", 1))
         if members == 16:
             speedup = table.timings[STOCK].median / table.timings[OURS].median
-            table.targets.append(
-                Target("speed-up over a stock collection", speedup, "at least", 10 if setting.on_gpu else 20)
-            )
+            table.targets += [
+                Target("speed-up over a stock collection", speedup, "at least", 10 if setting.on_gpu else 25),
+            ]
         yield table
 
 

@@ -90,9 +90,8 @@ def train(lines: list[bytes], device: torch.device, steps: int) -> tuple[list[fl
     model = nn.parallel.DistributedDataParallel(ByteModel().to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     run = MetricCollection(dict(zip(ROWS, [MeanLoss(), Perplexity(), LastValue()], strict=True)))
-    recent = MetricCollection({"loss": MeanLoss(), "perplexity": Perplexity()})
     history = []
-    with Reporter(recent, every=50, total=steps, tokens="loss") as reporter:
+    with Reporter(every=50, total=steps, tokens="loss") as reporter:
         for _ in range(steps):
             chosen = [torch.tensor(list(lines[index])) for index in torch.randint(len(lines), (LINES_PER_BATCH,))]
             batch = pad_sequence(chosen, batch_first=True, padding_value=PADDING).to(device)
@@ -106,7 +105,8 @@ def train(lines: list[bytes], device: torch.device, steps: int) -> tuple[list[fl
 
             losses, mask = token_losses(logits, labels)
             run.update(losses, mask)
-            recent.update(losses, mask)
+            reporter.log("loss", losses, weight=mask)
+            reporter.log("perplexity", losses, weight=mask, transform=torch.exp)
             reporter.step()
     results = run.compute()
     return [results[row].item() for row in ROWS], [losses[mask].tolist() for losses, mask in history]

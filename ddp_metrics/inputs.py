@@ -1,6 +1,7 @@
 """The ``(value, weight=None)`` convention, checked once for everything that takes a loss."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
 from numbers import Real
 from typing import Any, Final, TypeAlias
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
 
-Value: TypeAlias = Tensor | float | np.number[Any] | np.ndarray[Any, Any]
+Value: TypeAlias = Tensor | float | np.number[Any] | np.ndarray[Any, Any] | Sequence[Any]
 """What a user may pass."""
 
 Operand: TypeAlias = Tensor | float
@@ -32,9 +33,21 @@ def operand(given: object, name: str) -> Operand:
         return dense(given, name)
     if isinstance(given, (float, int, Real, np.bool_)):
         return float(given)
+    if isinstance(given, (list, tuple)):
+        return _numbers(given, name)
     if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
         return torch.from_numpy(np.array(given, given.dtype if given.dtype in _SHARED_DTYPES else float, order="C"))
     raise TypeError(f"`{name}` must be a real number, a tensor or a NumPy array, got {describe(given)}.")
+
+
+def _numbers(given: Sequence[object], name: str) -> Tensor:
+    # NumPy would read a tensor, which on a GPU is a host sync.
+    if any(isinstance(item, Tensor) for item in given):
+        raise TypeError(f"`{name}` is a {type(given).__name__} of tensors. Pass `torch.stack` of it.")
+    with suppress(TypeError, ValueError):
+        if (array := np.array(given)).dtype.kind in "biuf":
+            return torch.from_numpy(array.astype(float))
+    raise TypeError(f"`{name}` must hold real numbers, in rows of one length, got {describe(given)}.")
 
 
 def dense(given: Tensor, name: str) -> Tensor:

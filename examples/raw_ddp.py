@@ -40,14 +40,17 @@ def endless(loader):
         yield from loader
 
 
-def evaluate(network, loader, metrics, device):
+def evaluate(network, loader, reporter, device):
     # Not the DDP wrapper, whose forward may wait for ranks that have run out of batches.
     network.eval()
     for buffer in network.buffers():  # such as BatchNorm's, so that every rank scores the model that rank 0 saves
         dist.broadcast(buffer, src=0)
-    with dm.isolated_rng(), torch.no_grad():
-        for inputs, labels, _ in loader:
-            metrics.update(*dm.token_losses(network(inputs.to(device)), labels.to(device)))
+    with reporter.evaluating(), dm.isolated_rng(), torch.no_grad():
+        for inputs, labels, domains in loader:
+            losses, mask = dm.token_losses(network(inputs.to(device)), labels.to(device))
+            reporter.log("val/loss", losses, weight=mask)
+            reporter.log("val/perplexity", losses, weight=mask, transform=torch.exp)
+            reporter.log("val/domain", losses, weight=mask, group=domains)
     network.train()
 
 
@@ -86,6 +89,7 @@ def main():
     model = nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
+    # These are metric objects so that a checkpoint can hold them. Any other value needs only `reporter.log`.
     metrics = dm.MetricCollection(
         {
             "loss": dm.MeanLoss(),
@@ -94,7 +98,6 @@ def main():
             "tokens_seen": dm.Total(),
         }
     )
-    val_metrics = dm.MetricCollection({"loss": dm.MeanLoss(), "perplexity": dm.Perplexity()}, prefix="val/")
     checkpoint = options.output / "checkpoint.pt"
     step = load(checkpoint, network, optimizer, metrics) if checkpoint.exists() else 0
 
@@ -118,8 +121,7 @@ def main():
             step += 1
             reporter.step()
             if step % 20 == 0:
-                with reporter.evaluating(val_metrics):
-                    evaluate(network, val_loader, val_metrics, device)
+                evaluate(network, val_loader, reporter, device)
             if step % 25 == 0:
                 save(checkpoint, step, network, optimizer, metrics)
     dist.destroy_process_group()

@@ -31,6 +31,7 @@ def test_raw_ddp(tmp_path):
     assert steps_shown(first) == ["10/32", "20/32", "30/32", "32/32"]
     logged = read_scalars(tmp_path)
     assert logged["val/perplexity"] == [(20, pytest.approx(exp(logged["val/loss"][0][1]), rel=1e-5))]
+    assert logged["val/domain/ones"] == logged["val/loss"]
     for (_, loss), (_, ones), (_, twos) in zip(*map(logged.get, ("loss", "domain/ones", "domain/twos")), strict=True):
         assert min(ones, twos) < loss < max(ones, twos)
     # A step has 64 samples, with 8.5 targets each on average.

@@ -9,6 +9,7 @@ LAYERS = [
     {"demo", "testing", "fresh_ranks"},
     {"lightning", "huggingface"},
     {"reporting"},
+    {"ledger"},
     {"training"},
     {"metrics"},
     {"tokens"},
@@ -16,7 +17,7 @@ LAYERS = [
     {"sync"},
     {"state"},
     {"kernels"},
-    {"inputs"},
+    {"inputs", "warn_once"},
 ]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Final, Literal, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -29,6 +30,8 @@ P = ParamSpec("P")
 # By function, so that a subclass that has its own is never mistaken for the built-in one.
 _PREPARES: Final[dict[Any, Callable[..., Commit]]] = {}
 _OF_MEAN: Final[dict[Any, Callable[[Tensor], Tensor] | None]] = {}
+# These options are read at each use. The others decide what the states mean, or are worked into them.
+_ASSIGNABLE: Final = ("ignore_index", "correction")
 
 
 def checked_first(prepare: Callable[Concatenate[M, P], Commit]) -> Callable[Concatenate[M, P], None]:
@@ -43,12 +46,11 @@ def checked_first(prepare: Callable[Concatenate[M, P], Commit]) -> Callable[Conc
 
 
 def formula(
-    of_mean: Callable[[Tensor], Tensor] | None = None, *, untransformed: Sequence[str] = ()
+    *, untransformed: Sequence[str] = ()
 ) -> Callable[[Callable[[M], Tensor | dict[str, Tensor]]], Callable[[M], Any]]:
     """For a built-in `compute`. It adds the `transform` and the names, so that `super().compute()` has them too.
 
     Args:
-        of_mean: The same formula as a function of sum / count alone, if it is one. Many such are computed at once.
         untransformed: The keys of a dict result that the `transform` leaves alone.
     """
 
@@ -61,19 +63,26 @@ def formula(
                 return member.over_all_ranks("compute()", lambda: compute(self))
             if isinstance(result := bare(self), dict):
                 return {
-                    key: (member.placed if key in untransformed else member.transformed)(each)
-                    for key, each in result.items()
+                    key: (member.placed if key in untransformed else member.transformed)(part)
+                    for key, part in result.items()
                 }
             return member.named(member.transformed(result))
 
-        _OF_MEAN[compute] = of_mean
+        _OF_MEAN[compute] = None
         return compute
 
     return decorate
 
 
-def the_mean(mean: Tensor) -> Tensor:
-    return mean
+def formula_of_mean(function: Callable[[Tensor], Tensor] = lambda mean: mean) -> Callable[[BuiltInMetric], Any]:
+    """A `compute` that is a function of sum / count alone. A reduction works out many such at once."""
+
+    @formula()
+    def compute(self: BuiltInMetric) -> Tensor:
+        return function(self.sum.sum() / self.count.sum())
+
+    _OF_MEAN[compute] = function
+    return compute
 
 
 class BuiltInMember(ExactMember):
@@ -114,6 +123,11 @@ class BuiltInMember(ExactMember):
     def describe(self) -> list[str]:
         settings = {**self.settings, "nonfinite": "skip"} if self.skips_nonfinite else self.settings
         return [*(f"{key}={value!r}" for key, value in settings.items()), *super().describe()]
+
+    def before_assigning(self, name: str, value: Any) -> None:
+        is_fixed = name in self.settings and name not in _ASSIGNABLE and name in vars(self.metric)
+        if is_fixed and not np.array_equal(np.array(value, object), np.array(getattr(self.metric, name), object)):
+            raise AttributeError(f"The `{name}` of a {self.built_in_class.__name__} is fixed. Build another metric.")
 
     def construction(self) -> dict[str, Any]:
         return {**self.settings, "nonfinite": "skip" if self.skips_nonfinite else "propagate"}

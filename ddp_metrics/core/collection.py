@@ -16,9 +16,9 @@ from ddp_metrics.core import collection_pickles, old_pickles, pickles, saved
 from ddp_metrics.core.adapters import member_for
 from ddp_metrics.core.feeding import Feeding
 from ddp_metrics.core.member import Member
-from ddp_metrics.core.member_set import MemberSet, PendingResult, collection_agenda
 from ddp_metrics.core.options import check_sync_options
 from ddp_metrics.core.plots import with_all_keys, with_literal_legend
+from ddp_metrics.core.reduction import MemberSet, PendingResult, collection_agenda
 from ddp_metrics.inputs import describe
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any, Final
 
@@ -18,19 +18,18 @@ from ddp_metrics.core import saved
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.inner_metrics import computed_on_this_rank, computed_over_all_ranks
 from ddp_metrics.core.member import Member, Mismatch, route_through, unsavable_state, with_attributes
-from ddp_metrics.core.member_set import MemberSet, uncompiled
 from ddp_metrics.core.metric_states import MetricStates
 from ddp_metrics.core.own_update import OwnUpdate
-from ddp_metrics.core.reduction import start_reduction
+from ddp_metrics.core.reduction import MemberSet, reduce_now, uncompiled
 from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, as_torchmetrics_gives, map_tensors
-from ddp_metrics.core.step_states import StepStates
 from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.state.base import State
 from ddp_metrics.state.declared import TensorState
 from ddp_metrics.state.parts import Keys
-from ddp_metrics.sync.groups import global_rank, rank_and_size
+from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.sync.identity import Identity
 from ddp_metrics.sync.rank_check import Agenda
+from ddp_metrics.warn_once import WarnOnce
 
 ATTRIBUTE: Final = "_exact_member"
 
@@ -64,11 +63,16 @@ class ExactMember(Member):
         """The arguments of a built-in metric that decide what it computes."""
         self.view: View | None = None
         self.unsynced: tuple[dict[str, Any], Keys] | None = None
-        self.step_states = StepStates(self.states, self.own_update, self.step_snapshot, self.snapshot)
         self.keeps_steps = False
         """Whether every update keeps its batch's states apart, as a call does."""
         self.layout = f"{type(metric).__name__}()"
-        self._has_warned_of_local_steps = False
+        self.has_shown_a_step = False
+        """Whether a batch's value has been handed out since the last reset."""
+        self.shows_totals_on_step = False
+        """Whether its value for a step is what `compute` gives then, as for a running total."""
+        self.around_replacing: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Whoever needs to know of a reset or a load puts a context manager here."""
+        self.warn_once = WarnOnce()
         self._loaded_alone_at: int | None = None
 
     # States.
@@ -79,6 +83,12 @@ class ExactMember(Member):
 
     def describe(self) -> list[str]:
         return [str(each.packed_as or f"{each.name}: gathered") for each in self.states.declared]
+
+    def before_assigning(self, name: str, value: Any) -> None:
+        """An option that is assigned to the metric must take effect, or be refused."""
+        # Where no `transform` was given, a subclass may use that name for a thing of its own.
+        if name == "transform" and self.transform is not None and getattr(self.metric, name, None) is self.transform:
+            self.transform = value
 
     def construction(self) -> dict[str, Any]:
         """What `construct` needs, to give a copy the states that `add_state` has not declared."""
@@ -109,8 +119,12 @@ class ExactMember(Member):
         if self.view is not None:
             self.view.wants_reset = True
             return
-        self.states.reset()
+        with self.around_replacing():
+            self.states.reset()
         self.own_update.batch, self.has_shown_a_step = None, False
+        # Lightning resets what it has logged, and asks for a step's value again if it still wants it.
+        if self.states.log.watcher is None:
+            self.keeps_steps = False
         if self.states.log.gate is not None or self._loaded_alone_at is not None:
             self._loaded_alone_at = None
             self.set_unsynced(None)
@@ -119,7 +133,8 @@ class ExactMember(Member):
         return self.with_attributes_now(self.states.snapshot(), self.states.log.count if not is_compiling() else 0)
 
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
-        self.states.restore(values, keys)
+        with self.around_replacing():
+            self.states.restore(values, keys)
 
     def with_attributes_now(self, snapshot: Snapshot, updates: int) -> Snapshot:
         """With what `compute` may read beside the states."""
@@ -163,27 +178,6 @@ class ExactMember(Member):
             batch = self.states.snapshot()
         return None if batch is None else self.with_attributes_now(batch, 1)
 
-    @property
-    def has_global_steps(self) -> bool:
-        return not self.inner_metrics and self.states.add_up_over_batches
-
-    def snapshot_to_log(self) -> Snapshot | None:
-        if self.shows_totals_on_step:
-            return self.snapshot()
-        self.keeps_steps = not self.checks_first
-        return self.step_states.so_far()
-
-    def empty_step(self) -> Snapshot:
-        if self.shows_totals_on_step:
-            return self.snapshot()
-        with self.states.restored_afterwards():
-            for state in self.states.all:
-                state.restore({name: state.default(name) for name in state.reductions}, None)
-            return self.with_attributes_now(self.states.snapshot(), 0)
-
-    def value_of(self, snapshot: Snapshot) -> Any:
-        return self.evaluate_locally(snapshot, self.formula)
-
     def step_value(self) -> Any:
         self.has_shown_a_step = True
         # Lightning reads it again after the call, and that must not cost a second collective.
@@ -196,15 +190,13 @@ class ExactMember(Member):
         return self.evaluate_step(snapshot)
 
     def warn_of_local_steps(self) -> None:
-        if self._has_warned_of_local_steps:
+        if "local steps" in self.warn_once or self.metric.dist_sync_on_step or self.route() is None:
             return
-        self._has_warned_of_local_steps = True
-        is_shared = self.route() is not None and rank_and_size(self.metric.process_group)[1] > 1
-        if is_shared and not self.metric.dist_sync_on_step and global_rank() == 0:
-            warnings.warn(
+        if rank_and_size(self.metric.process_group)[1] > 1:
+            self.warn_once(
+                "local steps",
                 f"{self.layout} is logged on step, where Lightning gives rank 0's value alone. For that of all ranks, "
                 "put `ddp_metrics.lightning.ExactLogging` first among the module's bases.",
-                stacklevel=1,
             )
 
     def evaluate_step(self, snapshot: Snapshot) -> Any:
@@ -308,7 +300,11 @@ class ExactMember(Member):
         return self._evaluate(snapshot, formula, is_global=not is_local, is_local=is_local)
 
     def _evaluate(self, snapshot: Snapshot, formula: Callable[[], Any], *, is_global: bool, is_local: bool) -> Any:
-        """Only a global result may leave its mark on the metric, and only a local one keeps inner metrics local."""
+        """Run a formula with the snapshot in place of the states.
+
+        Attributes that it assigns are kept only if the result `is_global`, which means that it covers all ranks. If it
+        `is_local`, the metrics inside this one keep to this rank too.
+        """
         outer, view = self.view, View(snapshot)
         self.view, view.is_shared = view, not is_local and snapshot.is_of_several_ranks
         try:
@@ -330,9 +326,7 @@ class ExactMember(Member):
     def sync(self, group: Any, gather: Callable[..., list[Tensor]] | None) -> None:
         self.require_totals_count_once()
         local, snapshot = self.snapshot(), self.snapshot()
-        start_reduction(
-            [snapshot], self.as_member_set().sync_settings("sync()", route_through(group, gather), {"": self})
-        ).finish()
+        reduce_now([snapshot], self.as_member_set().sync_settings("sync()", route_through(group, gather), {"": self}))
         self.restore(snapshot.values(), snapshot.keys)
         self.set_unsynced((local.exact_values(), local.keys))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.compiler import is_compiling
 
 from ddp_metrics.core.member import Member
-from ddp_metrics.core.member_set import MemberSet, uncompiled
+from ddp_metrics.core.reduction import MemberSet, uncompiled
 from ddp_metrics.core.shared_update import SharedUpdate, alike
 from ddp_metrics.state.bundle import Bundle, commit_together
 from ddp_metrics.state.tally import Commit

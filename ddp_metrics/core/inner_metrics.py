@@ -8,7 +8,7 @@ from typing import Any
 from torchmetrics import Metric
 
 from ddp_metrics.core import torchmetrics_internals as internals
-from ddp_metrics.core.member_set import MemberSet
+from ddp_metrics.core.reduction import MemberSet
 from ddp_metrics.core.stock_member import StockMember, is_plain_stock
 from ddp_metrics.sync.collectives import gather_state
 from ddp_metrics.sync.rank_check import Agenda

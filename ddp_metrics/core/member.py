@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import Parameter
 from operator import is_not
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -16,11 +16,14 @@ from torchmetrics import Metric
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.method_code import code_of
 from ddp_metrics.core.results import Latest, Snapshot
-from ddp_metrics.state.parts import Keys
+from ddp_metrics.kernels.devices import CPU, leading_device, transfer, widen
+from ddp_metrics.state.parts import Declared, Keys, NumberPart
 from ddp_metrics.state.tally import Commit, Tally
 from ddp_metrics.sync.ended_groups import ended_group
 from ddp_metrics.sync.groups import group_to_reduce_over, rank_and_size
 from ddp_metrics.sync.payload import Route
+
+_SIGNS_OF_DATA: Final = Declared("signs_of_data", "sum", torch.Size(), is_floating=True)
 
 
 class Mismatch(ValueError):
@@ -45,14 +48,10 @@ class Member(ABC):
     # Reporting.
     spans_reports = False
     """Whether it spans reports and epochs, and so is not reset with them."""
-    shows_totals_on_step = False
-    """Whether its value for a step is what `compute` gives then."""
     counts_an_interval = False
     """Whether its state `count` is the weight of all updates since the last reset."""
     data_in: Callable[[Snapshot], Any] | None = None
     """Whether reduced states hold any data, for the whole result or for each of its parts; None if they do not tell."""
-    has_shown_a_step = False
-    """Whether a batch's value has been handed out since the last reset."""
 
     @property
     def given_name(self) -> str | None:
@@ -62,7 +61,7 @@ class Member(ABC):
         self.metric, self.latest = metric, Latest()
         self.reads_update_count = code_of(type(metric), "compute").reads_update_count
         self.known_ended_group = ended_group()
-        """One that needs no warning: it had ended before this was built, or the warning has been given."""
+        """A destroyed process group that we need not warn about."""
 
     def read_signature(self) -> None:
         parameters = internals.update_signature(self.metric).parameters.values()
@@ -108,23 +107,6 @@ class Member(ABC):
     def evaluate_step(self, snapshot: Snapshot) -> Any:
         return self.evaluate(snapshot)
 
-    @property
-    def has_global_steps(self) -> bool:
-        """Whether it has `snapshot_to_log`, so that its value on step can be that of all ranks and micro-batches."""
-        return False
-
-    def snapshot_to_log(self) -> Snapshot | None:
-        """The states of this step's updates so far, if there are any. For a running metric, all of its states."""
-        return None
-
-    def empty_step(self) -> Snapshot:
-        """What a rank that has not logged it adds."""
-        return self.snapshot()
-
-    def value_of(self, snapshot: Snapshot) -> Any:
-        """`evaluate`, leaving no mark on the metric."""
-        return self.evaluate(snapshot)
-
     def step_value(self) -> Any:
         """The latest batch's value, or None if that is not known."""
         return internals.step_value(self.metric)
@@ -164,6 +146,18 @@ class Member(ABC):
 
     @abstractmethod
     def compute_local(self) -> Any: ...
+
+    def signs_of_data(self) -> NumberPart:
+        """A number to add up over the ranks, which is above 0 if this one has had data. It makes no host sync."""
+        metrics = [self.metric, *self.inner_metrics]
+        signs = [torch.tensor(any(metric.update_called for metric in metrics), device=CPU)]
+        if not signs[0]:
+            # Loaded data, and the replays of a CUDA graph, show only in the states.
+            for metric in metrics:
+                states = metric.metric_state
+                signs += [_differs(states[name], default) for name, (default, _) in internals.states_of(metric).items()]
+        device = leading_device(signs)
+        return NumberPart(_SIGNS_OF_DATA, torch.stack([widen(sign, device) for sign in signs]).sum())
 
     def end_interval(self) -> None:
         """Reset what belongs to one report."""
@@ -223,6 +217,12 @@ class Member(ABC):
         if self.loaded_alone_at is None or self.route() is None:
             return False
         return rank_and_size(self.metric.process_group)[1] > 1
+
+
+def _differs(state: Any, default: Any) -> Tensor:
+    if isinstance(state, Tensor) and isinstance(default, Tensor) and state.shape == default.shape:
+        return (state != transfer(default, state.device)).any()
+    return torch.tensor(isinstance(state, Tensor) or len(state) > 0, device=CPU)
 
 
 def route_through(group: Any, gather: Callable[..., list[Tensor]] | None) -> Route | None:

@@ -36,9 +36,16 @@ class MethodCode(NamedTuple):
         codes = [code for each in called if isinstance(each, FunctionType) for code in _within(each.__code__)]
         return not _UPDATE_COUNT_NAMES.isdisjoint(self.names.union(*(code.co_names for code in codes)))
 
-    def assigned_attributes(self) -> set[str]:
-        codes = (code for function in self.functions for code in _within(function.__code__))
-        return {each.argval for code in codes for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
+    def assigned_attributes(self) -> frozenset[str]:
+        return _assigned_by(self.functions)
+
+
+@lru_cache(maxsize=1024)
+def _assigned_by(functions: tuple[FunctionType, ...]) -> frozenset[str]:
+    steps = (
+        step for function in functions for code in _within(function.__code__) for step in dis.get_instructions(code)
+    )
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 @lru_cache(maxsize=1024)

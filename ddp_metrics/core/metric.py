@@ -14,9 +14,9 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from ddp_metrics.core import old_pickles, pickles, saved
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.exact_member import ATTRIBUTE, ExactMember, exact_member_of
-from ddp_metrics.core.member_set import PendingResult
 from ddp_metrics.core.method_code import is_from_torchmetrics
 from ddp_metrics.core.options import check_sync_options
+from ddp_metrics.core.reduction import PendingResult
 from ddp_metrics.core.results import map_tensors
 from ddp_metrics.core.torchmetrics_hooks import MetricHooks, NeverEqual
 from ddp_metrics.inputs import describe
@@ -157,7 +157,11 @@ class ExactMetric(MetricHooks):
 
     def reset(self) -> None:
         """Clear all that was accumulated."""
-        self._exact_member.reset()
+        member = self._exact_member
+        member.reset()
+        # Another metric class may follow this one among a subclass's bases, with more to clear than its states.
+        if member.view is None and getattr(super().reset, "__func__", None) is not Metric.reset:
+            super().reset()
 
     def global_state_dict(self) -> dict[str, Any]:
         """The states reduced over all ranks, as a plain dict that can be loaded at any world size."""

@@ -1,6 +1,6 @@
 """All the states of one `ExactMetric`, as this rank has them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -86,17 +86,26 @@ class MetricStates:
         """A tensor that is reduced by None would be stacked."""
         return all(isinstance(each, ListState) or each.reductions[each.name] is not None for each in self.declared)
 
-    @contextmanager
-    def restored_afterwards(self) -> Iterator[None]:
+    def undoing(self) -> Callable[[], None]:
+        """A function that puts the states and the count of updates back as they are now."""
         before, count = self.snapshot(), 0 if is_compiling() else self.log.count
-        try:
-            yield
-        finally:
+
+        def undo() -> None:
             values = before.exact_values()
             for state in self.all:
                 state.restore(values, before.keys)
             if not is_compiling():
                 self.log.count, self.log.cache = count, None
+
+        return undo
+
+    @contextmanager
+    def restored_afterwards(self) -> Iterator[None]:
+        undo = self.undoing()
+        try:
+            yield
+        finally:
+            undo()
 
 
 def _canonical(device: torch.device) -> torch.device:

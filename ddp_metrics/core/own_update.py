@@ -1,7 +1,6 @@
 """Runs an `update` that a user has written, and keeps a batch's states apart where its value is wanted."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -55,10 +54,12 @@ class OwnUpdate:
             log.note_update()
         else:
             log.count += 1
-        self.inputs, self.batch = inputs, None
+        had_grad = torch.is_grad_enabled()
         try:
-            with torch.set_grad_enabled(False):
-                returned = update(*args, **kwargs)
+            self.inputs, self.batch = inputs, None
+            # Not `no_grad`, which takes as long as a small update.
+            torch._C._set_grad_enabled(False)  # noqa: SLF001
+            returned = update(*args, **kwargs)
             count += 1
         except RuntimeError as error:
             if "can't be cast to the desired output type Long" in str(error):
@@ -67,6 +68,7 @@ class OwnUpdate:
             raise
         finally:
             self.inputs = log.cache = None
+            torch._C._set_grad_enabled(had_grad)  # noqa: SLF001
             if not is_traced:
                 log.count = count
         for each in traced:
@@ -78,20 +80,19 @@ class OwnUpdate:
 
     def split_in_one_run(self, update: Callable[[], Any], split: Sequence[State]) -> Any:
         """Update the `split` states from empty, and then add to them what they held."""
-        before = self._states.snapshot(split)
-        for state in split:
-            state.reset()
-        self.is_splitting = True
-        try:
-            returned = update()
-            batch = self._states.snapshot(split)
-            before.absorb(batch)
-        finally:
-            self.is_splitting, values = False, before.exact_values()
+        total = self._states.snapshot(split)
+        undo = _restoring(split, total)
+
+        def run() -> Any:
             for state in split:
-                state.restore(values, before.keys)
-        self.batch = batch
-        return returned
+                state.reset()
+            returned = update()
+            self.batch = self._states.snapshot(split)
+            total.absorb(self.batch)
+            _restoring(split, total)()
+            return returned
+
+        return self._splitting(run, [undo])
 
     def split_in_two_runs(
         self, update: Callable[[], Any], inner: Sequence[MetricStates], look: Callable[[], None]
@@ -103,25 +104,47 @@ class OwnUpdate:
             inner: The states of the `ExactMetric`s that this metric holds.
             look: Called while all hold this batch alone.
         """
-        inner_metrics = internals.inner_metrics(self._metric)
-        self.is_splitting = True
-        try:
-            returned = update()
-            with ExitStack() as aside:
-                if not is_compiling():
-                    aside.enter_context(internals.unchanged_afterwards([self._metric, *inner_metrics]))
-                for states in (self._states, *inner):
-                    aside.enter_context(states.restored_afterwards())
-                for state in self._states.all:
-                    state.reset()
-                for metric in inner_metrics:
-                    metric.reset()
-                update()
-                self.batch = self._states.snapshot()
-                look()
-        finally:
-            self.is_splitting = False
+        returned, inner_metrics = self._splitting(update, []), internals.inner_metrics(self._metric)
+        undos = [states.undoing() for states in (self._states, *inner)]
+        if not is_compiling():
+            undos.append(internals.undoing([self._metric, *inner_metrics]))
+
+        def run_again() -> None:
+            for state in self._states.all:
+                state.reset()
+            for metric in inner_metrics:
+                metric.reset()
+            update()
+            self.batch = self._states.snapshot()
+            look()
+            for undo in undos:
+                undo()
+
+        self._splitting(run_again, undos)
         return returned
+
+    def _splitting(self, run: Callable[[], Any], undos: Sequence[Callable[[], None]]) -> Any:
+        """Ctrl-C may come at any point, also while `run` puts the states back. The `undos` then do that again."""
+        try:
+            self.is_splitting = True
+            returned = run()
+            self.is_splitting = False
+        except BaseException:
+            self.is_splitting, self.inputs, self.batch = False, None, None
+            for undo in undos:
+                undo()
+            raise
+        return returned
+
+
+def _restoring(states: Sequence[State], snapshot: Snapshot) -> Callable[[], None]:
+    values, keys = snapshot.exact_values(), snapshot.keys
+
+    def restore() -> None:
+        for state in states:
+            state.restore(values, keys)
+
+    return restore
 
 
 def _device_of(inputs: Iterable[Any]) -> torch.device | None:

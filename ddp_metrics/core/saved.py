@@ -9,29 +9,35 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.member import Member, Mismatch
-from ddp_metrics.core.member_set import MemberSet
+from ddp_metrics.core.method_code import code_of
+from ddp_metrics.core.reduction import MemberSet
 from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, map_tensors
 from ddp_metrics.inputs import describe
-from ddp_metrics.kernels.devices import CPU
+from ddp_metrics.kernels.devices import CPU, transfer
+from ddp_metrics.state.parts import GatheredPart, Part
 from ddp_metrics.sync.groups import is_distributed, rank_and_size
 
 VERSION: Final = 1
+# No state can have this name.
+_ATTRIBUTES: Final = ".attributes"
+_PLAIN: Final = (Tensor, int, float, str, type(None))
 
 Load = Callable[[], None]
 
 
-def header(kind: str) -> dict[str, Any]:
-    return {"version": VERSION, "class": kind}
+def header(kind: str, version: int = VERSION) -> dict[str, Any]:
+    return {"version": version, "class": kind}
 
 
-def check_header(state: object, kind: str) -> None:
+def check_header(state: object, kind: str, version: int = VERSION) -> None:
     if not isinstance(state, Mapping) or type(state.get("version")) is not int or state["version"] < 1:
         raise ValueError(f'{kind} needs a dict from `global_state_dict()`, with a "version", got {describe(state)}.')
-    if state["version"] > VERSION:
+    if state["version"] > version:
         raise ValueError(
             f"The saved {state.get('class')} has format version {state['version']}, and this release of ddp_metrics "
-            f"reads up to version {VERSION}. Upgrade ddp_metrics."
+            f"reads up to version {version}. Upgrade ddp_metrics."
         )
     if state.get("class") != kind:
         error = Mismatch if isinstance(state.get("class"), str) else ValueError
@@ -47,19 +53,35 @@ def save(member_set: MemberSet) -> dict[str, dict[str, Any]]:
                 f"{f'Member {key!r} ({kind})' if key else kind} {obstacle}, so it cannot be restored at another world "
                 "size. Keep it outside what you save."
             )
-    snapshots = member_set.snapshots_to_save()
+    attributes = {key: _attributes_set_by_update(member) for key, member in member_set.members.items()}
+    snapshots = member_set.snapshots_to_save({key: part for key, part in attributes.items() if part is not None})
     return {key: _encoded(member, snapshots[key]) for key, member in member_set.members.items()}
+
+
+def _attributes_set_by_update(member: Member) -> Part | None:
+    """A metric may note in plain attributes that its first update has sized its states. Those must be saved too.
+
+    Every rank that has had data sends its own, and the first of them is kept. None for a class that sets none.
+    """
+    metric = member.metric
+    if not (names := code_of(type(metric), "update").assigned_attributes() - internals.states_of(metric).keys()):
+        return None
+    found = {name: value for name, value in vars(metric).items() if name in names and isinstance(value, _PLAIN)}
+    mine = [map_tensors(found, Tensor.detach)] if found and metric.update_called else []
+    return GatheredPart(_ATTRIBUTES, None, mine, CPU)
 
 
 def _encoded(member: Member, snapshot: Snapshot) -> dict[str, Any]:
     # Copies, because saving a view would save all of the payload that it looks into.
     states = map_tensors(snapshot.saved_values(), lambda each: each.detach().to(CPU, copy=True).contiguous())
     states = apply_to_collection(states, np.generic, np.generic.item)
+    attributes = states.pop(_ATTRIBUTES, ())
     saved = {
         **header(type(member.metric).__name__),
         "shape": member.saved_shape,
         "keys": snapshot.keys,
         "states": states,
+        **({"attributes": attributes[0]} if attributes else {}),
     }
     shapes = member.declared_shapes.items()
     grown = {name: list(shape) for name, shape in shapes if _has_a_size(shape) and states[name].shape != shape}
@@ -130,17 +152,38 @@ def _prepared(member: Member, saved: Mapping[str, Any], *, strict: bool) -> tupl
             )
     if UPDATE_COUNT in saved["states"]:
         values[UPDATE_COUNT] = int(checked_state(saved["states"], UPDATE_COUNT, f"The saved {kind}", shape=()))
+    if not isinstance(attributes := saved.get("attributes", {}), Mapping):
+        raise ValueError(f'The saved {kind} needs a dict as its "attributes", got {describe(attributes)}.')
     # Any error about the group comes now, while nothing has changed.
     member.route()
 
     def load() -> None:
         member.metric.reset()
-        if member.route() is None or rank_and_size(member.metric.process_group)[0] == 0:
+        is_first = member.route() is None or rank_and_size(member.metric.process_group)[0] == 0
+        if attributes:
+            _resume_after_first_update(member, attributes, values)
+        if is_first:
             member.restore(values, keys)
         if not is_distributed():
             member.loaded_alone_at = member.metric.update_count
 
     return load, left_out
+
+
+def _resume_after_first_update(member: Member, attributes: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    """Make the metric as its first update left it, but empty: with these attributes, and states like `values`."""
+    metric, code = member.metric, code_of(type(member.metric), "update")
+    assigned = {name: value for name, value in attributes.items() if name in code.assigned_attributes()}
+    vars(metric).update(map_tensors(assigned, lambda tensor: transfer(tensor.clone(), metric.device)))
+    for name, (default, reduction) in internals.states_of(metric).items():
+        value = values.get(name)
+        if isinstance(value, Tensor) and (value.shape, value.dtype) != (default.shape, default.dtype):
+            start = default.expand_as(value) if default.numel() else torch.zeros_like(value)
+            empty = transfer(start.to(value.dtype, copy=True).contiguous(), metric.device)
+            if "add_state" in code.names:
+                metric.add_state(name, empty, reduction)
+            else:
+                setattr(metric, name, empty)
 
 
 def checked_state(states: Mapping[str, Any], name: str, subject: str, *, shape: tuple[int, ...]) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from operator import is_
 from typing import Any
 
@@ -30,46 +31,57 @@ def _may_share(metric: Metric) -> bool:
     return is_additive and not list(metric.children()) and not list(metric.parameters())
 
 
-def _do_the_same(first: Metric, second: Metric) -> bool:
-    """Never judged by the states' values, which can be equal by chance."""
-    code, states = code_of(type(first), "update"), internals.states_of(first)
-    if code.functions != code_of(type(second), "update").functions or not _equal(states, internals.states_of(second)):
-        return False
-    mine, theirs = ({**vars(each), **dict(each.named_buffers())} for each in (first, second))
-    common = (mine.keys() & theirs.keys()) - internals.base_attributes()
+def _settings_of(metric: Metric) -> tuple[Hashable, dict[str, Any]]:
+    """What must be equal in all that share an update, and what must be equal wherever two of them both have it.
+
+    The states' values never count, since they can be equal by chance.
+    """
+    kind, states = type(metric), internals.states_of(metric)
+    code = code_of(kind, "update")
     # A class's constants count as well, if the update reads them.
-    constants = {name for name in code.names if not callable(getattr(type(first), name, None))}
-    read = {name for name in constants if not isinstance(getattr(type(first), name, None), property)}
-    return all(
-        _equal(getattr(first, name, None), getattr(second, name, None)) for name in (common | read) - states.keys()
-    )
+    constants = (name for name in code.names if not callable(getattr(kind, name, None)))
+    read = sorted(name for name in constants if not isinstance(getattr(kind, name, None), property))
+    names = {*vars(metric), *dict(metric.named_buffers())} - internals.base_attributes() - states.keys()
+    decisive = [(name, getattr(metric, name, None)) for name in read if name not in states]
+    return (code.functions, _frozen(states), _frozen(decisive)), {
+        name: _frozen(getattr(metric, name)) for name in names
+    }
 
 
-def _equal(first: Any, second: Any) -> bool:
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, Tensor):
-        is_alike = (first.dtype, first.device) == (second.dtype, second.device) and not first.is_meta
-        return is_alike and torch.equal(first, second)
-    if isinstance(first, dict):
-        return list(first) == list(second) and _equal(list(first.values()), list(second.values()))
-    if isinstance(first, (list, tuple)):
-        return len(first) == len(second) and all(map(_equal, first, second))
-    return first is second or (isinstance(first, (int, float, str, torch.device)) and first == second)
+def _frozen(setting: Any) -> tuple[Any, ...]:
+    """Equal for two settings only if they certainly have the same effect."""
+    if isinstance(setting, Tensor) and not setting.is_meta:
+        return setting.dtype, setting.device, setting.shape, tuple(setting.reshape(-1).tolist())
+    if isinstance(setting, (dict, list, tuple)):
+        return type(setting), tuple(map(_frozen, setting.items() if isinstance(setting, dict) else setting))
+    return type(setting), setting if isinstance(setting, (int, float, str, torch.device)) else id(setting)
 
 
 def alike(metrics: Sequence[Metric]) -> list[list[int]]:
     """The indices of the metrics, in groups that can share an update."""
     groups: list[list[int]] = []
-    sharing: list[list[int]] = []
+    # By what is decisive, and then by the names of a group's other settings.
+    candidates: dict[Hashable, dict[frozenset[str], list[tuple[dict[str, Hashable], list[int]]]]] = {}
+    twins: dict[Hashable, list[int]] = {}
     for index, metric in enumerate(metrics):
         if not _may_share(metric):
             groups.append([index])
-        elif found := next((each for each in sharing if all(_do_the_same(metrics[at], metric) for at in each)), None):
-            found.append(index)
-        else:
-            sharing.append([index])
-            groups.append(sharing[-1])
+            continue
+        decisive, settings = _settings_of(metric)
+        if (group := twins.get(exactly := (decisive, frozenset(settings.items())))) is None:
+            by_names, names = candidates.setdefault(decisive, {}), frozenset(settings)
+            # One with the same names and no twin differs in a value.
+            others = (other for its_names, some in by_names.items() if its_names != names for other in some)
+            known, group = next(
+                (other for other in others if all(other[0].get(name, mine) == mine for name, mine in settings.items())),
+                ({}, []),
+            )
+            known.update(settings)
+            if not group:
+                by_names.setdefault(names, []).append((known, group))
+                groups.append(group)
+        twins[exactly] = group
+        group.append(index)
     return groups
 
 
@@ -119,5 +131,7 @@ class SharedUpdate:
                 ):
                     state.add_(amount)
                 else:
-                    attributes[name] = state + amount
+                    # The sum must stay fit for a later update in place, outside `inference_mode`.
+                    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                        attributes[name] = state + amount
             internals.note_update(metric)

@@ -1,74 +1,145 @@
 """Adds up a metric's updates within one optimizer step, for its value on step."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from typing import Any
 
 from torch.compiler import is_compiling
+from torchmetrics import Metric
 
-from ddp_metrics.core.metric_states import MetricStates
-from ddp_metrics.core.own_update import OwnUpdate
+from ddp_metrics.core.exact_member import ExactMember, exact_member_of
 from ddp_metrics.core.results import Snapshot
 
 
 class StepStates:
-    """A metric keeps only its latest update apart. So once a step's value is wanted, each is taken before the next.
+    """The states of one loop's running step. Training and validation each have their own, even for one metric.
 
-    Args:
-        states: The metric's states.
-        own_update: What runs its `update`.
-        of_latest: Copies the states of the latest update alone, if those were kept.
-        of_all: Copies the states of all updates since the last reset.
+    A built-in metric keeps its latest update apart, so that is taken before the next one. A user's metric does the same
+    only once its step has been asked for, since that may mean running its `update` twice. Until then, the step is
+    what its states have gained since the step began.
     """
 
-    def __init__(
-        self,
-        states: MetricStates,
-        own_update: OwnUpdate,
-        of_latest: Callable[[], Snapshot | None],
-        of_all: Callable[[], Snapshot],
-    ) -> None:
-        self._states, self._own_update, self._of_latest, self._of_all = states, own_update, of_latest, of_all
+    def __init__(self, member: ExactMember) -> None:
+        self._member, self._log = member, member.states.log
+        self._is_wanted = self._has_traced_batch = False
+        self._begin_step()
+        # What the metric holds already is of unknown steps.
+        self._updates_seen = self._updates_before = 0
+
+    @classmethod
+    def of(cls, metric: Metric) -> StepStates | None:
+        """None for a metric whose steps cannot be reduced over the ranks later."""
+        member = exact_member_of(metric)
+        is_fit = member is not None and not member.inner_metrics and member.states.add_up_over_batches
+        return cls(member) if member is not None and is_fit else None
+
+    def _begin_step(self) -> None:
         self._snapshot: Snapshot | None = None
-        self._updates_seen = 0
-        self._is_whole, self._has_traced_batch = True, False
+        self._at_start: dict[str, Any] | None = None
+        self._updates_seen = self._updates_before = self._log.count
+        self.is_whole = True
+        """False if some of the step's updates were not kept, so that it has no right value."""
 
     def start_batch(self, *, is_new_step: bool) -> None:
+        if self._member.shows_totals_on_step:
+            return
         self._has_traced_batch = False
+        if self._log.watcher != self._before_update:
+            # Another loop has run since. What the metric has taken in the meantime is that loop's.
+            if self._log.watcher is not None:
+                self._log.watcher()
+            if self._log.count != self._updates_seen:
+                self._at_start = None
+            self._log.set_watcher(self._before_update)
+            self._updates_seen = self._log.count
         if is_new_step:
-            self._snapshot, self._updates_seen, self._is_whole = None, self._states.log.count, True
+            self._begin_step()
 
     def so_far(self) -> Snapshot | None:
-        """None if the step has had no update, or if some of them came before anybody was taking them."""
-        self._states.log.set_watcher(self._take_new_updates)
-        if not self._states.log.has_traced_update:
+        """None if the step has had no update, or is not whole. For a running metric, all of its states."""
+        member = self._member
+        if member.shows_totals_on_step:
+            return member.snapshot()
+        self._log.set_watcher(self._before_update)
+        if not self._log.has_traced_update:
             self._take_new_updates()
         elif not self._has_traced_batch:
             # Compiled updates are not counted, so there is taken to be one in each batch.
             self._has_traced_batch = True
-            self._add(self._of_latest())
-        return self._snapshot if self._is_whole else None
+            self._add(member.step_snapshot())
+        if not self.is_whole and (gained := self._gained()) is not None:
+            self._snapshot, self.is_whole = gained, True
+        self._is_wanted, member.keeps_steps = True, not member.checks_first
+        return self._snapshot if self.is_whole else None
+
+    def empty(self) -> Snapshot:
+        """What a rank adds that has not logged the metric in this step."""
+        member = self._member
+        return member.snapshot() if member.shows_totals_on_step else self._snapshot_with(self._defaults(), 0)
+
+    def value_of(self, snapshot: Snapshot) -> Any:
+        """The formula's result. It changes nothing in the metric."""
+        return self._member.evaluate_locally(snapshot, self._member.formula)
 
     def stop(self) -> None:
         """Make updates as cheap as they were."""
-        self._states.log.set_watcher(None)
-        self._snapshot = None
+        self._log.set_watcher(None)
+        self._member.keeps_steps = False
+
+    def _before_update(self) -> None:
+        own_update = self._member.own_update
+        if is_compiling() or own_update.inputs is not None or own_update.is_splitting:
+            return
+        self._take_new_updates()
+        is_first = self._snapshot is None and self.is_whole
+        if is_first and not self._member.checks_first and not self._is_wanted:
+            self._at_start, self._updates_before = self._member.states.snapshot().values(), self._log.count
 
     def _take_new_updates(self) -> None:
-        if is_compiling() or self._own_update.inputs is not None or self._own_update.is_splitting:
-            return
-        log = self._states.log
+        log = self._log
         new_updates, self._updates_seen = log.count - self._updates_seen, log.count
         if new_updates <= 0 or not log.has_step:
             return
         if new_updates == 1:
-            self._add(self._of_latest())
+            self._add(self._member.step_snapshot())
         else:
-            is_all_it_holds = new_updates == log.count and not self._states.holds_restored_data
-            self._add(self._of_all() if is_all_it_holds else None)
+            self._add(self._member.snapshot() if new_updates == log.count and self._holds_only_updates() else None)
 
     def _add(self, updates: Snapshot | None) -> None:
         if updates is None:
-            self._is_whole = False
+            self.is_whole = False
         elif self._snapshot is None:
             self._snapshot = updates
         else:
             self._snapshot.absorb(updates)
+
+    def _holds_only_updates(self) -> bool:
+        return not self._member.states.holds_restored_data
+
+    def _gained(self) -> Snapshot | None:
+        """What the states have gained since the step began, if they tell. A maximum does not."""
+        states, updates = self._member.states, self._log.count - self._updates_before
+        if self._at_start is None or updates <= 0:
+            return None
+        if not self._updates_before and self._holds_only_updates():
+            return self._member.snapshot()
+        gained, now = self._defaults(), states.snapshot().values()
+        for name, before in self._at_start.items():
+            state = states.by_name[name]
+            if isinstance(before, list):
+                gained[name] = now[name][len(before) :]
+            elif state in states.declared and state.reductions[name] == "sum":
+                gained[name] = (now[name] - before) + gained[name].to(before.device)
+            else:
+                return None
+        return self._snapshot_with(gained, updates)
+
+    def _defaults(self) -> dict[str, Any]:
+        return {name: state.default(name) for name, state in self._member.states.by_name.items()}
+
+    def _snapshot_with(self, values: dict[str, Any], updates: int) -> Snapshot:
+        states = self._member.states
+        with states.restored_afterwards():
+            for state in states.all:
+                state.restore(values, None)
+            return self._member.with_attributes_now(states.snapshot(), updates)

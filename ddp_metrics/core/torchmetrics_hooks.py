@@ -121,6 +121,8 @@ class MetricHooks(Metric):
     def __setattr__(self, name: str, value: Any) -> None:
         member = self.__dict__.get(ATTRIBUTE)
         if member is None or (state := member.states.by_name.get(name)) is None:
+            if member is not None:
+                member.before_assigning(name, value)
             super().__setattr__(name, value)
         elif member.view is not None:
             member.view.values[name] = value

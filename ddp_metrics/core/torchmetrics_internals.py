@@ -138,7 +138,7 @@ def kept_local(_: Metric) -> dict[str, Any]:
     return {"_to_sync": False, _LOCAL_LOOK: True}
 
 
-def _undoing(metrics: list[Metric]) -> Callable[[], None]:
+def undoing(metrics: list[Metric]) -> Callable[[], None]:
     """A function that puts the attributes back as they are now."""
     saved = [(vars(each), dict(vars(each))) for each in metrics]
     # A stock `reset` empties its lists in place.
@@ -157,7 +157,7 @@ def _undoing(metrics: list[Metric]) -> Callable[[], None]:
 @contextmanager
 def unchanged_afterwards(metrics: list[Metric]) -> Iterator[None]:
     """Put the attributes back, such as the extremes that `MinMaxMetric` notes when it is computed."""
-    undo = _undoing(metrics)
+    undo = undoing(metrics)
     try:
         yield
     finally:
@@ -166,7 +166,7 @@ def unchanged_afterwards(metrics: list[Metric]) -> Iterator[None]:
 
 @contextmanager
 def unchanged_if_it_raises(metrics: list[Metric]) -> Iterator[None]:
-    undo = _undoing([] if is_compiling() else metrics)
+    undo = undoing([] if is_compiling() else metrics)
     try:
         yield
     except BaseException:

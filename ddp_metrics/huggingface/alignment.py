@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ddp_metrics.huggingface.compat import IGNORED, ForwardPass, ModelFacts
-from ddp_metrics.huggingface.notices import Notices
 from ddp_metrics.inputs import replicated_value
 from ddp_metrics.kernels.devices import transfer, widen
 from ddp_metrics.tokens.losses import token_losses
+from ddp_metrics.warn_once import WarnOnce
 
 _MOST_CHECKS: Final = 8
 
@@ -39,10 +39,10 @@ class AlignmentFinder:
     spoke against the class, since a loss with further terms may match the wrong one by chance.
     """
 
-    def __init__(self, facts: ModelFacts, shift: bool | None, notices: Notices) -> None:
+    def __init__(self, facts: ModelFacts, shift: bool | None, warn_once: WarnOnce) -> None:
         says_next = facts.is_causal if shift is None else shift
         self._inferred = None if says_next is None else Alignment.NEXT if says_next else Alignment.SAME_PLACE
-        self._has_virtual_tokens, self._notices = facts.has_virtual_tokens, notices
+        self._has_virtual_tokens, self._warn_once = facts.has_virtual_tokens, warn_once
         self._checks_left = _MOST_CHECKS if shift is None else 0
         self.current = self._inferred
 
@@ -100,7 +100,7 @@ class AlignmentFinder:
             elif are_next and not are_inputs:
                 self.current = Alignment.SAME_PLACE
         elif self._inferred is None:
-            self._notices.warn(
+            self._warn_once(
                 "tied",
                 "The model's loss fits its labels whether they are shifted or not, and nothing else tells which is "
                 "meant, so the token metrics from track() may be wrong. Pass `shift`.",
@@ -108,7 +108,7 @@ class AlignmentFinder:
 
     def _warn_unconfirmed(self) -> None:
         if self._inferred is not None:
-            self._notices.warn(
+            self._warn_once(
                 "unconfirmed",
                 "The model's loss is not the plain cross-entropy of its logits and labels, shifted or not. track() "
                 f"logs that cross-entropy for every label of 0 or more, with `shift={self._inferred is Alignment.NEXT}`"

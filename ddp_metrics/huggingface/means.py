@@ -1,40 +1,45 @@
 """The sums behind one log, and their entry in a checkpoint. See docs/saved-format.md before changing that."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import Any, Final
 
 import torch
 
 from ddp_metrics.core import saved
-from ddp_metrics.inputs import Value
+from ddp_metrics.core.member import route_through
 from ddp_metrics.kernels.devices import CPU
-from ddp_metrics.metrics.keyed_mean import KeyedMean
+from ddp_metrics.ledger.ledger import Ledger
+from ddp_metrics.sync.groups import global_rank
+from ddp_metrics.sync.payload import Route
+from ddp_metrics.warn_once import WarnOnce
 
 LOSS, ACCURACY, ENTROPY = "token_loss", "token_accuracy", "token_entropy"
 PERPLEXITY, TOKENS = "perplexity", "target_tokens"
 BUILT_IN: Final = (LOSS, PERPLEXITY, ACCURACY, ENTROPY, TOKENS)
 
 _SAVED_CLASS: Final = "Tracker"
+_VERSION: Final = 2
 
 
 class Means:
     """The token metrics and the user's own values, by name. A rank may lack some, or all."""
 
     def __init__(self, of: str, *, over_ranks: bool) -> None:
-        self._metric = KeyedMean(name=f"track(): {of}", sync_on_compute=over_ranks)
+        self.ledger, self._title, self._is_over_ranks = Ledger(), f"The log of {of} from track()", over_ranks
 
-    def add(self, name: str, value: Value, weight: Value | None) -> None:
-        self._metric.update({name: value}, weight)
+    def _route(self) -> Route | None:
+        return route_through(None, None) if self._is_over_ranks else None
 
-    def take(self) -> dict[str, float]:
-        """The values over all ranks, in one collective, and start anew. What has no data is left out."""
-        state = self._metric.global_state_dict()
-        self._metric.reset()
-        sums, counts = (dict(zip(state["keys"], state["states"][each], strict=True)) for each in ("sum", "count"))
-        means = {name: sums[name] / count for name, count in counts.items() if count != 0}
-        values = {name: each.item() for name, each in means.items()}
-        if LOSS in means:
-            values[PERPLEXITY] = means[LOSS].exp().item()
+    def take(self, warn_once: WarnOnce) -> dict[str, float]:
+        """The values over all ranks, and start anew. What has no data is left out."""
+        sheet = self.ledger.reduced(self._route(), self._title)
+        self.ledger.clear()
+        values, _, counts, left_out = self.ledger.values_in(sheet, self._route(), may_wait=True)
+        for name in left_out:
+            warn_once(("transform", name), f"{name!r} is left out of this log: it has a `transform` that is not saved.")
+        if LOSS in values:
+            values[PERPLEXITY] = torch.tensor(values[LOSS], dtype=torch.float64, device=CPU).exp().item()
         if LOSS in counts:
             values[TOKENS] = int(counts[LOSS])
         for name in (ACCURACY, ENTROPY):
@@ -45,20 +50,22 @@ class Means:
 
     def checkpoint_entry(self, step: int) -> dict[str, Any]:
         """The sums over all ranks, as JSON can hold them."""
-        state = self._metric.global_state_dict()
-        state["states"] = {name: each.tolist() for name, each in state["states"].items()}
-        return {**saved.header(_SAVED_CLASS), "step": step, "means": state}
+        keys = self.ledger.saved(self.ledger.reduced(self._route(), self._title))
+        return {**saved.header(_SAVED_CLASS, _VERSION), "step": step, "keys": keys}
 
     def start_from(self, entry: Any, step: int) -> None:
         """Start with a checkpoint's sums, or empty if `entry` is None."""
-        self._metric.reset()
+        self.ledger = Ledger()
         if entry is None:
             return
         try:
-            saved.check_header(entry, _SAVED_CLASS)
+            saved.check_header(entry, _SAVED_CLASS, _VERSION)
             # A Trainer that is not tracked copies the entry that it resumed with into its later checkpoints.
             if entry["step"] == step:
-                self._metric.load_global_state_dict(_with_tensors(entry["means"]))
+                # Every rank reads it, so that all raise alike. Only the first keeps the sums.
+                self.ledger.restore(_keys_of_version_1(entry["means"]) if entry["version"] == 1 else entry["keys"])
+                if self._route() is not None and global_rank() != 0:
+                    self.ledger.clear()
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 'The entry "ddp_metrics" in the checkpoint\'s trainer_state.json cannot be read. Remove it to resume '
@@ -66,6 +73,8 @@ class Means:
             ) from error
 
 
-def _with_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
-    states = {name: torch.tensor(each, dtype=torch.float64, device=CPU) for name, each in state["states"].items()}
-    return {**state, "states": states}
+def _keys_of_version_1(means: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """That version held the dict of a `KeyedMean`."""
+    plain = {"reduction": "mean", "has_transform": False, "group": None, "peak": -inf}
+    rows = zip(means["keys"], means["states"]["sum"], means["states"]["count"], strict=True)
+    return [{"name": name, "total": total, "count": count, **plain} for name, total, count in rows]

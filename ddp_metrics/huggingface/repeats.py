@@ -10,18 +10,18 @@ from torch.nn.functional import pad
 from torch.utils.data import IterableDataset
 
 from ddp_metrics.huggingface import compat
-from ddp_metrics.huggingface.notices import Notices
 from ddp_metrics.inputs import Operand, Value, weighted
 from ddp_metrics.kernels.devices import leading_device, transfer, widen
 from ddp_metrics.training.padding import real_sample_mask
 from ddp_metrics.training.rng import isolated_rng
+from ddp_metrics.warn_once import WarnOnce
 
 
 class Repeats:
     """Of one batch that has some. They come after its real samples."""
 
-    def __init__(self, real_samples: Tensor, real_tokens: Tensor | None, notices: Notices) -> None:
-        self._real_samples, self._real_tokens, self._notices = real_samples, real_tokens, notices
+    def __init__(self, real_samples: Tensor, real_tokens: Tensor | None, warn_once: WarnOnce) -> None:
+        self._real_samples, self._real_tokens, self._warn_once = real_samples, real_tokens, warn_once
 
     def weight_without(self, name: str, value: Value, weight: Value | None) -> Tensor:
         """The weight for that update, with 0 for the repeats."""
@@ -31,7 +31,7 @@ class Repeats:
         if not self._real_samples.any():
             return widen(0.0, device).expand(getattr(value, "shape", ()))
         if (real := self._mask_for(value)) is None:
-            self._notices.warn(
+            self._warn_once(
                 f"repeats in {name}",
                 f"The evaluation's {name!r} is not exact: the loader fills up its last batch with repeats, and this "
                 "value cannot be split by sample. It is exact with an evaluation batch size of 1.",
@@ -55,8 +55,8 @@ class Repeats:
 class RepeatFinder:
     """Follows one pass over an evaluation's loader, and warns where it cannot be exact."""
 
-    def __init__(self, trainer: compat.Trainer, loader: Any, notices: Notices) -> None:
-        self._loader, self._notices, self._batch_idx = loader, notices, -1
+    def __init__(self, trainer: compat.Trainer, loader: Any, warn_once: WarnOnce) -> None:
+        self._loader, self._warn_once, self._batch_idx = loader, warn_once, -1
         self._rank = trainer.args.process_index
         self._is_sharded = trainer.args.world_size > compat.ranks_with_one_batch(trainer)
         if compat.may_drop_samples(trainer, loader):
@@ -67,7 +67,7 @@ class RepeatFinder:
         real = self._real_samples(batch) if self._is_sharded else None
         if real is None or real.all():
             return None
-        return Repeats(real, self._real_tokens(batch, real) if real.any() else None, self._notices)
+        return Repeats(real, self._real_tokens(batch, real) if real.any() else None, self._warn_once)
 
     def _real_samples(self, batch: object) -> Tensor | None:
         if compat.is_dispatched(self._loader):
@@ -105,4 +105,4 @@ class RepeatFinder:
         return sum(len(row["input_ids"]) for row in rows) if has_ids else None
 
     def _warn(self, cause: str) -> None:
-        self._notices.warn(cause, f"The evaluation's metrics from track() are not exact: {cause}.")
+        self._warn_once(cause, f"The evaluation's metrics from track() are not exact: {cause}.")

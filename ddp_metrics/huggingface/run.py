@@ -9,11 +9,12 @@ from torch.nn import Module
 
 from ddp_metrics.huggingface import compat
 from ddp_metrics.huggingface.means import PERPLEXITY, Means
-from ddp_metrics.huggingface.notices import Notices
 from ddp_metrics.huggingface.repeats import RepeatFinder, Repeats
 from ddp_metrics.huggingface.scoring import Scorer
 from ddp_metrics.huggingface.step import WatchedStep
 from ddp_metrics.inputs import Value
+from ddp_metrics.ledger.ledger import naming
+from ddp_metrics.warn_once import WarnOnce
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class TrackedRun:
     """The listener of `compat.connect`."""
 
     def __init__(self, trainer: compat.Trainer, shift: bool | None) -> None:
-        self._trainer, self._notices = trainer, Notices()
+        self._trainer, self._warn_once = trainer, WarnOnce()
         self._interval = self._new_means("training")
         self._evaluation: _Evaluation | None = None
         self._is_in_step = self._is_in_stray_prediction = self._has_scored = False
@@ -42,17 +43,28 @@ class TrackedRun:
     def use_shift(self, shift: bool | None) -> None:
         self._shift, self._model = shift, self._trainer.model
         assert self._model is not None
-        self._scorer = Scorer(self._model, shift, self._notices)
+        self._scorer = Scorer(self._model, shift, self._warn_once)
 
-    def add(self, name: str, value: Value, weight: Value | None) -> None:
+    def add(
+        self,
+        name: str,
+        value: Value,
+        weight: Value | None,
+        reduce_fx: Any = "mean",
+        transform: Any = None,
+        group: Any = None,
+    ) -> None:
         """Add to the evaluation that is under way, or else to the training interval."""
         if (evaluation := self._evaluation) is None:
             if not self._is_in_stray_prediction:
-                self._interval.add(name, value, weight)
+                self._interval.ledger.log(name, value, weight, reduce_fx, transform, group)
             return
         if evaluation.repeats is not None and self._is_in_step:
-            weight = evaluation.repeats.weight_without(name, value, weight)
-        evaluation.means.add(name, value, weight)
+            try:
+                weight = evaluation.repeats.weight_without(name, value, weight)
+            except (TypeError, ValueError) as error:
+                raise naming(name, error) from None
+        evaluation.means.ledger.log(name, value, weight, reduce_fx, transform, group)
 
     def training_starts(self, saved: object) -> None:
         self._interval.start_from(saved, self._trainer.state.global_step)
@@ -77,19 +89,21 @@ class TrackedRun:
             self._is_in_stray_prediction = False
 
     def evaluation(self, call: Callable[[], Any], loader: Any, prefix: str) -> Any:
-        evaluation = _Evaluation(self._new_means("evaluation"), RepeatFinder(self._trainer, loader, self._notices))
+        evaluation = _Evaluation(self._new_means("evaluation"), RepeatFinder(self._trainer, loader, self._warn_once))
         outer = self._evaluation, self._is_in_step
         self._evaluation, self._is_in_step = evaluation, False
         try:
             output = call()
         finally:
             self._evaluation, self._is_in_step = outer
-        self._insert(output.metrics, {f"{prefix}_{name}": each for name, each in evaluation.means.take().items()})
+        self._insert(
+            output.metrics, {f"{prefix}_{name}": each for name, each in evaluation.means.take(self._warn_once).items()}
+        )
         self._evaluation_keys.update(self._added)
         return output
 
     def interval_ends(self) -> dict[str, float]:
-        return self._interval.take()
+        return self._interval.take(self._warn_once)
 
     def log(self, call: Callable[[], T], logs: dict[str, Any], values: dict[str, float]) -> T:
         if values:
@@ -124,7 +138,7 @@ class TrackedRun:
                 for name, value in step.scores.values.items():
                     self.add(name, value, step.scores.mask)
         elif wants_scores:
-            self._notices.warn(
+            self._warn_once(
                 "unscored",
                 f"track() takes no token metrics from steps like this one, only what `tracker.log` is given: "
                 f"{step.obstacle}.",
@@ -147,13 +161,13 @@ class TrackedRun:
     def _warn_of_taken(self, keys: list[str]) -> None:
         for key in keys:
             message = f"The Trainer logs a {key!r} of its own, so that is shown in place of the value from track()."
-            self._notices.warn(f"taken {key}", message)
+            self._warn_once(f"taken {key}", message)
 
     def _prefer_low_perplexity(self) -> None:
         arguments = self._trainer.args
         if arguments.greater_is_better and compat.best_model_goes_by(self._trainer, PERPLEXITY):
             arguments.greater_is_better = False
-            self._notices.warn(
+            self._warn_once(
                 "best model",
                 f"track() has set `greater_is_better=False`. With `metric_for_best_model="
                 f"{arguments.metric_for_best_model!r}`, the Trainer would have kept the worst model.",

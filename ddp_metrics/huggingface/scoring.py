@@ -9,10 +9,10 @@ from torch.nn import Module
 from ddp_metrics.huggingface.alignment import Alignment, AlignmentFinder
 from ddp_metrics.huggingface.compat import IGNORED, ForwardPass, Labels, facts_of
 from ddp_metrics.huggingface.means import ACCURACY, ENTROPY, LOSS
-from ddp_metrics.huggingface.notices import Notices
 from ddp_metrics.inputs import describe
 from ddp_metrics.kernels.devices import transfer, widen
 from ddp_metrics.tokens.statistics import token_statistics
+from ddp_metrics.warn_once import WarnOnce
 
 
 class Scores(NamedTuple):
@@ -29,9 +29,9 @@ class Unscorable(Exception):
 class Scorer:
     """For one model."""
 
-    def __init__(self, model: Module, shift: bool | None, notices: Notices) -> None:
-        self._facts, self._shift, self._notices = facts_of(model), shift, notices
-        self._alignment = AlignmentFinder(self._facts, shift, notices)
+    def __init__(self, model: Module, shift: bool | None, warn_once: WarnOnce) -> None:
+        self._facts, self._shift, self._warn_once = facts_of(model), shift, warn_once
+        self._alignment = AlignmentFinder(self._facts, shift, warn_once)
 
     def scores(self, forward: ForwardPass, labels: Labels) -> Scores:
         if labels.ids.ndim != 2 or labels.ids.is_floating_point():
@@ -73,7 +73,7 @@ class Scorer:
             raise Unscorable("the model returns only a loss, and is not known to be causal")
         if forward.has_auxiliary_loss or self._facts.adds_router_loss:
             raise Unscorable("the model returns only a loss, and that holds an auxiliary loss too")
-        self._notices.warn(
+        self._warn_once(
             "bare loss",
             "The model returns no logits, so track() takes its loss for the plain cross-entropy of the labels, divided "
             "by `num_items_in_batch` if it was given that. It logs no `token_accuracy` or `token_entropy` from it.",

@@ -1,17 +1,18 @@
 """`track`, and the tracker that it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import Any, Final
 
 import torch
+from torch import Tensor
 
 from ddp_metrics.huggingface import compat
 from ddp_metrics.huggingface.means import BUILT_IN
-from ddp_metrics.huggingface.notices import Notices
 from ddp_metrics.huggingface.run import TrackedRun
 from ddp_metrics.inputs import Value, describe
 from ddp_metrics.sync.groups import rank_and_size
+from ddp_metrics.warn_once import WarnOnce
 
 _ATTRIBUTE: Final = "_ddp_metrics"
 
@@ -27,31 +28,45 @@ class Tracker:
     True
     """
 
-    def __init__(self, add: Callable[[str, Value, Value | None], None] | None = None) -> None:
-        self._add, self._notices = add, Notices()
+    def __init__(self, add: Callable[..., None] | None = None) -> None:
+        self._add, self._warn_once = add, WarnOnce()
         # `DataParallel` runs the model in a thread for each GPU.
         self._lock = Lock()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def log(self, name: str, value: Value, weight: Value | None = None) -> None:
-        """Add to a weighted mean over all ranks, for the evaluation under way or else the next training log.
+    def log(
+        self,
+        name: str,
+        value: Value,
+        weight: Value | None = None,
+        *,
+        reduce_fx: str | Callable[..., Any] = "mean",
+        transform: Callable[[Tensor], Any] | None = None,
+        group: str | Sequence[str] | None = None,
+    ) -> None:
+        """Add to a value over all ranks, for the evaluation under way or else the next training log.
 
         Call it from `compute_loss` or from the model, on any of the ranks. It makes no collective and no host sync.
 
         Args:
             name: The key in the logs. An evaluation puts its prefix before it.
             value: A mean, or a value for each sample or token with the batch as its first dimension.
-            weight: The mean's count, or a mask or weights for the values.
+            weight: The mean's count, or a mask or weights for the values. With none, each element weighs 1.
+            reduce_fx: "mean", "sum", "max" or "min", over all calls and ranks.
+            transform: A function applied last, to the reduced value, such as `torch.exp`.
+            group: A name, or a list with a name for each row of `value`. Each is logged as ``name/group``.
         """
         if not isinstance(name, str):
             raise TypeError(f"`name` must be a string, got {describe(name)}.")
         if name in BUILT_IN:
             raise ValueError(f"track() logs {name!r} itself. Give your value another name.")
         if self._add is None:
-            self._notices.warn("copy", f"This tracker is a copy with no Trainer, so {name!r} is not logged.")
+            self._warn_once("copy", f"This tracker is a copy with no Trainer, so {name!r} is not logged.")
         elif not _is_recomputing():
+            # A function of three arguments is still enough as `add`, for calls that use no more.
+            more = () if (reduce_fx, transform) == ("mean", None) and group is None else (reduce_fx, transform, group)
             with self._lock:
-                self._add(name, value, weight)
+                self._add(name, value, weight, *more)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tracker, ()

@@ -1,6 +1,6 @@
 """Moving numbers between devices without making the host wait."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 import torch
@@ -36,6 +36,13 @@ def widen(given: Tensor | float, device: torch.device) -> Tensor:
     # In two steps: `to(device, dtype)` may convert on the side that has no float64, or double the bytes to be sent.
     moved, dtype = transfer(given.detach() if given.requires_grad else given, device), widest_dtype(device)
     return moved if moved.dtype is dtype else moved.to(dtype)
+
+
+def stacked(rows: Sequence[Tensor]) -> Tensor:
+    """A copy of float rows in one tensor, on their `leading_device`."""
+    if (device := leading_device(rows)) != CPU:
+        rows = [row if row.device == device else widen(row, device) for row in rows]
+    return torch.stack(list(rows))
 
 
 def transfer(given: Tensor, device: torch.device) -> Tensor:

@@ -6,7 +6,6 @@ counterpart, and is listed in `_REQUIRED`, so that a Lightning without it is ref
 """
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -15,8 +14,6 @@ from importlib.util import find_spec
 from math import inf
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
-
-from ddp_metrics.sync.groups import global_rank
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as Callback
@@ -472,8 +469,3 @@ def flat_loaders(loaders: Any) -> list[Any]:
 def callbacks_of(trainer: Any) -> list[Any]:
     # Lightning sets this public attribute from outside the class, so type checkers do not see it.
     return list(trainer.callbacks)
-
-
-def warn_on_main(message: str) -> None:
-    if global_rank() == 0:
-        warnings.warn(message, stacklevel=2)

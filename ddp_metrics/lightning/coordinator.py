@@ -31,11 +31,12 @@ from typing import Any
 from ddp_metrics.core.member import Member
 from ddp_metrics.lightning import compat, saved_logging
 from ddp_metrics.lightning.compat import Trainer
-from ddp_metrics.lightning.ledger import Ledger
+from ddp_metrics.lightning.loop_log import LoopLog
 from ddp_metrics.lightning.module_metrics import metrics_unchanged_afterwards, shared_members
 from ddp_metrics.lightning.pitfalls import Pitfalls
 from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.training.padding import has_known_repeats, real_sample_mask, without_repeats
+from ddp_metrics.warn_once import WarnOnce
 
 
 def coordinator_of(trainer: Trainer, user: object) -> Coordinator:
@@ -59,7 +60,7 @@ class Coordinator:
         """Those of each `StepReport` that is running."""
         self.is_muted = self.has_cut_repeats = False
         self._exact_module: Any = None
-        self._pitfalls = Pitfalls()
+        self._pitfalls, self.warn_once = Pitfalls(), WarnOnce()
         self._from_earlier_epochs: dict[str, Any] = {}
         self._has_trained = False
         self._begin_run()
@@ -70,9 +71,9 @@ class Coordinator:
         self._begin_run()
 
     def _begin_run(self) -> None:
-        self._ledgers: dict[int, Ledger] = {}
+        self._loop_logs: dict[int, LoopLog] = {}
         self._stage: object = object()
-        self._running: Ledger | None = None
+        self._running: LoopLog | None = None
         self._to_resume: dict[str, Any] | None = None
         self._of_ended_epoch: dict[str, Any] | None = None
         self._is_first_batch = True
@@ -80,28 +81,28 @@ class Coordinator:
 
     # What the mixin and the callbacks ask.
 
-    def running_ledger(self) -> Ledger | None:
+    def running_loop_log(self) -> LoopLog | None:
         """That of the running loop. None if the module has no mixin, or the loop takes no logging."""
         if (stage := self._trainer.state.stage) is not self._stage:
-            self._stage, self._running = stage, self._ledger(compat.results_of(self._trainer))
+            self._stage, self._running = stage, self._loop_log(compat.results_of(self._trainer))
         return self._running if self._exact_module is self._trainer.lightning_module else None
 
-    def _ledger(self, results: Any) -> Ledger | None:
+    def _loop_log(self, results: Any) -> LoopLog | None:
         if results is None or self._exact_module is not self._trainer.lightning_module or self._trainer.barebones:
             return None
-        if id(results) not in self._ledgers:
+        if id(results) not in self._loop_logs:
             is_training = results is compat.results_of(self._trainer, compat.TRAINING_LOOP)
-            self._ledgers[id(results)] = Ledger(self._trainer, results, is_training=is_training)
-        return self._ledgers[id(results)]
+            self._loop_logs[id(results)] = LoopLog(self._trainer, results, is_training=is_training)
+        return self._loop_logs[id(results)]
 
-    def _training_ledger(self) -> Ledger | None:
-        return self._ledger(compat.results_of(self._trainer, compat.TRAINING_LOOP))
+    def _training_loop_log(self) -> LoopLog | None:
+        return self._loop_log(compat.results_of(self._trainer, compat.TRAINING_LOOP))
 
     def logged_by_loader(self, loop: str) -> set[tuple[int, int | None]]:
         """The id of each metric that `self.log` was given in a loop, with the loader's index if there are several."""
         results = compat.results_of(self._trainer, loop)
-        ledger = self._ledger(results)
-        return compat.logged_by_lightning(results) | (set() if ledger is None else ledger.logged_metrics())
+        loop_log = self._loop_log(results)
+        return compat.logged_by_lightning(results) | (set() if loop_log is None else loop_log.logged_metrics())
 
     def logged_ids(self, *loops: str) -> set[int]:
         """These metrics are reset when the loop's epoch ends."""
@@ -122,52 +123,52 @@ class Coordinator:
 
     def training_batch_starts(self, batch_idx: int, step: int) -> None:
         self._has_trained, self._has_begun_a_batch, self._of_ended_epoch = True, True, None
-        if (ledger := self.running_ledger()) is not None:
-            if batch_idx == 0:
+        if (loop_log := self.running_loop_log()) is not None:
+            if not saved_logging.is_of_running_epoch((self._to_resume or {}).get("epoch"), self._trainer, batch_idx):
                 self._to_resume = None
-            self._resume(ledger)
-            ledger.start_batch(step)
+            self._resume(loop_log)
+            loop_log.start_batch(step)
 
     def batch_has_ended(self) -> None:
-        if (ledger := self.running_ledger()) is not None:
-            ledger.end_batch()
+        if (loop_log := self.running_loop_log()) is not None:
+            loop_log.end_batch()
 
     def monitor_will_read(self) -> None:
         # Elsewhere they are reduced already. After an exception this may run on one rank only.
-        trainer, ledger = self._trainer, self.running_ledger()
-        if ledger is not None and trainer.training and compat.is_in_batches(trainer) and not trainer.interrupted:
-            ledger.reduce(with_epoch=False)
+        trainer, loop_log = self._trainer, self.running_loop_log()
+        if loop_log is not None and trainer.training and compat.is_in_batches(trainer) and not trainer.interrupted:
+            loop_log.reduce(with_epoch=False)
 
     def user_will_read(self) -> None:
         """On several ranks a read must never be a collective."""
-        if self._trainer.world_size == 1 and (ledger := self.running_ledger()) is not None:
-            ledger.refresh(with_epoch=not compat.is_in_batches(self._trainer))
+        if self._trainer.world_size == 1 and (loop_log := self.running_loop_log()) is not None:
+            loop_log.refresh(with_epoch=not compat.is_in_batches(self._trainer))
 
     def values_to_write_on_step(self) -> dict[str, Any]:
-        if (ledger := self.running_ledger()) is None:
+        if (loop_log := self.running_loop_log()) is None:
             return {}
         self._is_first_batch = False
-        ledger.reduce(with_epoch=False)
-        return ledger.take_step_values()
+        loop_log.reduce(with_epoch=False)
+        return loop_log.take_step_values()
 
     def training_batch_is_done(self) -> None:
-        if self._is_first_batch and (ledger := self.running_ledger()) is not None:
+        if self._is_first_batch and (loop_log := self.running_loop_log()) is not None:
             self._is_first_batch = False
-            ledger.reduce(with_epoch=False)
+            loop_log.reduce(with_epoch=False)
 
     # The end of a training epoch.
 
     def training_epoch_ends(self) -> None:
         compat.compute_logged_metrics(self._trainer)
-        if (ledger := self.running_ledger()) is not None:
-            self._resume(ledger)
+        if (loop_log := self.running_loop_log()) is not None:
+            self._resume(loop_log)
             is_resumable = compat.is_epoch_cut_short(self._trainer)
-            self._of_ended_epoch = self._entry(ledger if is_resumable else None)
-            ledger.reduce(with_epoch=True)
+            self._of_ended_epoch = self._entry(loop_log if is_resumable else None)
+            loop_log.reduce(with_epoch=True)
 
     def module_has_ended_epoch(self) -> None:
-        if (ledger := self.running_ledger()) is not None:
-            ledger.reduce(with_epoch=True)
+        if (loop_log := self.running_loop_log()) is not None:
+            loop_log.reduce(with_epoch=True)
 
     def all_have_ended_epoch(self) -> None:
         # A run that resumes after an epoch's last batch may close that epoch, with none of its values.
@@ -180,8 +181,8 @@ class Coordinator:
             report(self._trainer, f"epoch {self._trainer.current_epoch}", fresh)
 
     def values_to_write_on_epoch(self) -> dict[str, Any]:
-        ledger = self.running_ledger()
-        return {} if ledger is None else ledger.epoch_values(None)
+        loop_log = self.running_loop_log()
+        return {} if loop_log is None else loop_log.epoch_values(None)
 
     def training_epoch_is_done(self) -> None:
         self._from_earlier_epochs, self._has_trained = compat.published_so_far(self._trainer), False
@@ -192,7 +193,7 @@ class Coordinator:
     def evaluation_starts(self, loaders: list[Any] | None) -> list[Any] | None:
         """Returns the loaders to use instead, if any."""
         trainer, self.has_cut_repeats = self._trainer, False
-        if (training := self._training_ledger()) is None:
+        if (training := self._training_loop_log()) is None:
             return None
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             training.reduce(with_epoch=False)
@@ -203,8 +204,8 @@ class Coordinator:
 
     @contextmanager
     def evaluating(self, loader: Any, batch_idx: int) -> Iterator[None]:
-        if (ledger := self.running_ledger()) is not None:
-            ledger.start_batch(ledger.step + 1)
+        if (loop_log := self.running_loop_log()) is not None:
+            loop_log.start_batch(loop_log.step + 1)
         is_last = self.has_cut_repeats and _can_be_cut(loader) and batch_idx == len(loader) - 1
         with ExitStack() as discarding:
             if is_last and not real_sample_mask(loader, batch_idx).any():
@@ -215,16 +216,16 @@ class Coordinator:
             yield
 
     def evaluation_batch_is_done(self, step: int) -> None:
-        if (ledger := self.running_ledger()) is not None:
-            ledger.keep_batch(step)
+        if (loop_log := self.running_loop_log()) is not None:
+            loop_log.keep_batch(step)
 
     def loader_has_ended(self, loader: int | None) -> dict[str, Any]:
         """On several ranks, also for a loader that had no batch for this one. Once more after the epoch's hooks."""
-        if (ledger := self.running_ledger()) is None:
+        if (loop_log := self.running_loop_log()) is None:
             return {}
-        ledger.reduce(with_epoch=True, loader=loader)
+        loop_log.reduce(with_epoch=True, loader=loader)
         self._warn_of_remaining_repeats()
-        return ledger.epoch_values(loader)
+        return loop_log.epoch_values(loader)
 
     def _warn_of_remaining_repeats(self) -> None:
         trainer = self._trainer
@@ -235,28 +236,28 @@ class Coordinator:
                 self._pitfalls.check_padding("validation", trainer.val_dataloaders, trainer.num_val_batches)
 
     def results_are_reset(self) -> None:
-        if (ledger := self.running_ledger()) is not None:
-            ledger.reset()
+        if (loop_log := self.running_loop_log()) is not None:
+            loop_log.reset()
 
     def run_has_ended(self) -> None:
-        for ledger in self._ledgers.values():
-            ledger.end_run()
+        for loop_log in self._loop_logs.values():
+            loop_log.end_run()
 
     # Checkpoints.
 
     def add_to_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        trainer, ledger = self._trainer, self._training_ledger()
-        if ledger is None:
+        trainer, loop_log = self._trainer, self._training_loop_log()
+        if loop_log is None:
             return
         if (entry := self._of_ended_epoch or self._to_resume) is None:
             # After an exception this may run on one rank only, so there must be no collective.
             if trainer.interrupted and trainer.world_size > 1:
                 return
-            entry = self._entry(ledger if trainer.state.fn == "fit" and self._has_begun_a_batch else None)
+            entry = self._entry(loop_log if trainer.state.fn == "fit" and self._has_begun_a_batch else None)
         checkpoint[saved_logging.KEY] = entry
 
-    def _entry(self, ledger: Ledger | None) -> dict[str, Any]:
-        return saved_logging.entry(ledger, None if ledger is None else self._may_be_logged_at_epoch_end())
+    def _entry(self, loop_log: LoopLog | None) -> dict[str, Any]:
+        return saved_logging.entry(loop_log, None if loop_log is None else self._may_be_logged_at_epoch_end())
 
     def _may_be_logged_at_epoch_end(self) -> dict[str, Member]:
         """Until the module's `on_train_epoch_end` has run once, there is no telling which metrics it logs."""
@@ -270,10 +271,10 @@ class Coordinator:
         }
 
     def take_from_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._training_ledger() is not None and checkpoint:
+        if self._training_loop_log() is not None and checkpoint:
             self._to_resume, self._of_ended_epoch = saved_logging.checked(checkpoint), None
 
-    def _resume(self, ledger: Ledger) -> None:
+    def _resume(self, loop_log: LoopLog) -> None:
         if (entry := self._to_resume) is not None:
             self._to_resume = None
-            saved_logging.restore(ledger, entry)
+            saved_logging.restore(loop_log, entry)

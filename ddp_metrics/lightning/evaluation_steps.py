@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import reduce
 from typing import Any
 
 from torch import Tensor
 
 from ddp_metrics.core.results import Snapshot, map_tensors
-from ddp_metrics.lightning.logged import Key, Logged, LoggedMetric, LoggedNumber, Sums, stacked_rows, sums_of
+from ddp_metrics.ledger.entry import Group, Sums
+from ddp_metrics.ledger.sheet import copy_of, sums_in
+from ddp_metrics.lightning.logged import STEP, Logged, LoggedMetric, LoggedNumber, Parts
+from ddp_metrics.reporting.report import flat_values
 from ddp_metrics.state.parts import Part
 from ddp_metrics.sync.collectives import gather_objects
 from ddp_metrics.sync.groups import global_rank, global_ranks_of
+from ddp_metrics.sync.payload import Route
 
 Pairs = list[tuple[Logged, Any]]
 
@@ -21,10 +24,10 @@ Pairs = list[tuple[Logged, Any]]
 class EvaluationSteps:
     def __init__(self) -> None:
         self._first_step: int | None = None
-        self._numbers: dict[int, tuple[list[Key], Tensor]] = {}
-        self._states: dict[int, dict[Key, Snapshot]] = {}
+        self._numbers: dict[int, tuple[list[tuple[str, Group]], Tensor]] = {}
+        self._states: dict[int, dict[str, Snapshot | None]] = {}
         self._local_values: dict[int, Pairs] = {}
-        """These three are by the batch's index."""
+        """These three are by the batch's index. A key goes by its label."""
 
     def __bool__(self) -> bool:
         return bool(self._numbers)
@@ -36,28 +39,33 @@ class EvaluationSteps:
         if not logged:
             return
         index = step - self._first_step
-        numbers = [each for each in logged if isinstance(each, LoggedNumber)]
-        metrics = [each for each in logged if isinstance(each, LoggedMetric)]
-        self._numbers[index] = [each.key for each in numbers], stacked_rows([each.step_tally for each in numbers])
-        self._states[index] = {each.key: each.snapshot for each in metrics if each.snapshot is not None}
-        self._local_values[index] = [(each, each.local_value) for each in metrics if each.snapshot is None]
+        numbers = [entry for entry in logged if isinstance(entry, LoggedNumber)]
+        rows = {(entry.label, group): row for entry in numbers for group, row in entry.rows_of_step().items()}
+        self._numbers[index] = list(rows), copy_of(row.tallies[STEP] for row in rows.values())
+        metrics = [entry for entry in logged if isinstance(entry, LoggedMetric)]
+        self._states[index] = {entry.label: entry.snapshot for entry in metrics if entry.step_states is not None}
+        self._local_values[index] = [(entry, entry.local_value) for entry in metrics if entry.step_states is None]
 
     def reduced(
-        self, logged: Mapping[Key, Logged], transformed: Callable[[Pairs], list[Any]]
+        self, logged: Mapping[str, Logged], route: Route | None, as_parts: Callable[[Pairs], list[Parts]]
     ) -> list[tuple[int, Pairs]]:
         """Each batch's step on this rank's axis, and its values over all ranks. Every rank must call it."""
-        mine: dict[tuple[int, Key], Any] = {}
-        for index, (keys, rows) in self._numbers.items():
-            mine |= {(index, key): sums for key, sums in zip(keys, sums_of(rows), strict=True)}
-            mine |= {(index, key): _on_host(states) for key, states in self._states[index].items()}
-        shares: dict[tuple[int, Key], dict[int, Any]] = {}
-        for rank, theirs in enumerate(gather_objects(mine)):
+        mine: dict[tuple[int, str], Any] = {}
+        for index, (keys, copied) in self._numbers.items():
+            for (label, group), sums in zip(keys, sums_in(copied), strict=True):
+                mine.setdefault((index, label), {})[group] = sums
+            mine |= {(index, label): states and _on_host(states) for label, states in self._states[index].items()}
+        shares: dict[tuple[int, str], dict[int, Any]] = {}
+        for rank, theirs in [(global_rank(), mine)] if route is None else enumerate(gather_objects(mine)):
             for place, share in theirs.items():
                 shares.setdefault(place, {})[rank] = share
-        values = [(logged[key], _value(logged[key], by_rank)) for (_, key), by_rank in shares.items()]
-        batches = {index: list(pairs) for index, pairs in self._local_values.items()}
-        for (index, key), value in zip(shares, transformed(values), strict=True):
-            batches.setdefault(index, []).append((logged[key], value))
+        values = [(logged[label], _merged(logged[label], by_rank)) for (_, label), by_rank in shares.items()]
+        batches: dict[int, Pairs] = {
+            index: [(entry, flat_values({"": value})) for entry, value in pairs]
+            for index, pairs in self._local_values.items()
+        }
+        for (index, label), parts in zip(shares, as_parts(values), strict=True):
+            batches.setdefault(index, []).append((logged[label], parts))
         return [((self._first_step or 0) + index, batches[index]) for index in sorted(batches)]
 
 
@@ -68,13 +76,18 @@ def _on_host(snapshot: Snapshot) -> Snapshot:
     return Snapshot(parts)
 
 
-def _value(logged: Logged, by_rank: dict[int, Any]) -> Any:
+def _merged(logged: Logged, by_rank: dict[int, Any]) -> Any:
+    """A number's sums by group, or a metric's result."""
     if not isinstance(logged, LoggedMetric):
-        return reduce(Sums.merged, by_rank.values()).value(logged.key.reduction)
+        by_group: dict[Group, Sums] = {}
+        for group, sums in (item for share in by_rank.values() for item in share.items()):
+            by_group[group] = by_group.get(group, Sums()).merged(sums)
+        return by_group
     member = logged.member
     ranks = [global_rank()] if member.route() is None else global_ranks_of(member.metric.process_group)
-    if not (snapshots := [by_rank[rank] for rank in ranks if rank in by_rank]):
+    snapshots = [by_rank[rank] for rank in ranks if rank in by_rank]
+    if not snapshots or None in snapshots or logged.step_states is None:
         return None
     for other in snapshots[1:]:
         snapshots[0].absorb(other)
-    return member.value_of(snapshots[0])
+    return logged.step_states.value_of(snapshots[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torchmetrics import Metric
 
-from ddp_metrics.core.member_set import uncompiled
+from ddp_metrics.core.reduction import uncompiled
 from ddp_metrics.inputs import Value, describe
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.coordinator import coordinator_of
-from ddp_metrics.lightning.log_call import Call, default_weight, first_call
+from ddp_metrics.lightning.log_call import Call, add_number, checked_prog_bar, first_call
 from ddp_metrics.sync.collectives import gather_objects
 from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.warn_once import warn_on_main
 
 if TYPE_CHECKING:
     from ddp_metrics.lightning.compat import LightningModule as _Module
@@ -29,8 +30,8 @@ else:
 class ExactLogging(_Module):
     """Makes `self.log` give the value that one process would have computed on all ranks' data.
 
-    List it first among the bases. `self.log` and `self.log_dict` keep Lightning's arguments, and gain `weight` and
-    `transform`. Between logging steps they make no collective and no host sync.
+    List it first among the bases. `self.log` and `self.log_dict` keep Lightning's arguments, and gain `weight`,
+    `transform` and `group`. Between logging steps they make no collective and no host sync.
 
     >>> import lightning, torch
     >>> class Model(ExactLogging, lightning.LightningModule):
@@ -82,6 +83,7 @@ class ExactLogging(_Module):
         *,
         weight: Value | None = None,
         transform: Callable[[Tensor], Any] | None = None,
+        group: str | Sequence[str] | None = None,
     ) -> None:
         """Log a value over all ranks. The other arguments are Lightning's; `sync_dist` is not needed.
 
@@ -91,61 +93,67 @@ class ExactLogging(_Module):
             weight: What the value is a mean over, such as a number of tokens; or a mask or weights for many values.
                 By default the batch size.
             transform: A function applied last, to the reduced value, such as `torch.exp` for a perplexity.
+            group: A name, or a list with a name for each row of `value`. Each is logged as ``name/group``. With no
+                `weight`, each row weighs 1.
         """
         if is_compiling():
             arguments = name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist
             more = sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
-            return uncompiled(lambda: ExactLogging.log(self, *arguments, *more, weight=weight, transform=transform))
+            ours = {"weight": weight, "transform": transform, "group": group}
+            return uncompiled(lambda: ExactLogging.log(self, *arguments, *more, **ours))  # type: ignore[arg-type]
         trainer, hook = compat.trainer_and_hook(self)
         coordinator = compat.listener_of(trainer)
-        ledger = None if coordinator is None or hook is None else coordinator.running_ledger()
+        if prog_bar is not False and prog_bar is not True and coordinator is not None:
+            prog_bar = checked_prog_bar(coordinator.warn_once, name, prog_bar)
+        loop_log = None if coordinator is None or hook is None else coordinator.running_loop_log()
         is_metric = type(value) is not Tensor and type(value) is not float and isinstance(value, Metric)
-        if (weight is not None or transform is not None) and (is_metric or rank_zero_only or enable_graph):
+        needs_us = weight is not None or transform is not None or group is not None
+        if needs_us and (is_metric or rank_zero_only or enable_graph):
             raise ValueError(
-                f"`self.log({name!r}, ...)` takes no `weight` or `transform` with a metric, which has its own, nor "
+                f"`self.log({name!r}, ...)` takes no `weight`, `transform` or `group` with a metric, nor "
                 "with `rank_zero_only` or `enable_graph`, which leave the value to Lightning."
             )
-        if ledger is None or rank_zero_only or enable_graph:
+        if loop_log is None or rank_zero_only or enable_graph:
             is_inner = trainer is not None and not isinstance(trainer.lightning_module, ExactLogging)
-            if is_inner and (weight is not None or transform is not None):
+            if is_inner and needs_us:
                 raise ValueError(
-                    f"`self.log({name!r}, ...)` takes a `weight` or a `transform` only if the module that the Trainer "
-                    f"runs has the mixin too. Put ExactLogging first in {type(trainer.lightning_module).__name__}."
+                    f"`self.log({name!r}, ...)` takes a `weight`, a `transform` or a `group` only if the module "
+                    "that the Trainer runs has the mixin too. Put ExactLogging first in "
+                    f"{type(trainer.lightning_module).__name__}."
                 )
-            if ledger is None and trainer is not None and weight is not None and isinstance(value, Tensor):
+            if loop_log is None and trainer is not None and (weight is not None or group is not None):
                 # Lightning logs nothing here, and its own warning or error says why.
-                value = value.new_zeros(())
-            elif ledger is None and trainer is None and (weight is not None or transform is not None):
-                return compat.warn_on_main(f"`self.log({name!r}, ...)` logs nothing: the module has no Trainer.")
+                value = 0.0
+            elif loop_log is None and trainer is None and needs_us:
+                return warn_on_main(f"`self.log({name!r}, ...)` logs nothing: the module has no Trainer.")
             arguments = name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist
             return super().log(
                 *arguments, sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
             )
 
         call: tuple[Any, ...] = (
-            *(hook, name, ledger.results.dataloader_idx, prog_bar, logger, on_step, on_epoch, reduce_fx),
+            *(hook, name, loop_log.results.dataloader_idx, prog_bar, logger, on_step, on_epoch, reduce_fx),
             *(sync_dist_group, add_dataloader_idx, transform is None, id(value) if is_metric else None),
         )
-        if (logged := ledger.by_call.get(call)) is None:
+        if (logged := loop_log.by_call.get(call)) is None:
             if transform is not None and not callable(transform):
                 raise TypeError(
                     f"`self.log({name!r}, ...)`: `transform` must be a function, got {describe(transform)}."
                 )
-            logged = ledger.by_call[call] = first_call(ledger, Call(*call), value)
-        logged.transform = transform
+            logged = first_call(loop_log, Call(*call), value)
         if coordinator.is_muted:
-            return None
-        if is_metric:
-            logged.add(ledger.step)
+            pass
+        elif is_metric:
+            logged.add(loop_log.step)
         else:
             try:
-                if weight is None:
-                    weight = default_weight(ledger, logged, value, batch_size)
-                logged.add(value, weight, ledger.step)
+                add_number(loop_log, logged, value, weight, batch_size, group)
             except (TypeError, ValueError) as error:
                 # Lightning raises a ValueError for a wrong type too.
                 raise ValueError(f"`self.log({name!r}, ...)`: {error}") from None
-        ledger.is_stale = True
+        # Only now, so that a call that has raised settles none of the key's arguments.
+        loop_log.by_call[call], logged.is_logged_here, logged.transform = logged, True, transform
+        loop_log.is_stale = True
         return None
 
     def log_dict(
@@ -165,14 +173,15 @@ class ExactLogging(_Module):
         *,
         weight: Value | None = None,
         transform: Callable[[Tensor], Any] | None = None,
+        group: str | Sequence[str] | None = None,
     ) -> None:
-        """`log` for each entry of a dict or a collection, all with the same `weight` and `transform`."""
+        """`log` for each entry of a dict or a collection, all with the same `weight`, `transform` and `group`."""
         arguments = prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group
-        if weight is None and transform is None:
+        if weight is None and transform is None and group is None:
             return super().log_dict(dictionary, *arguments, add_dataloader_idx, batch_size, rank_zero_only)
         more = add_dataloader_idx, batch_size, None, rank_zero_only
         for name, value in dictionary.items():
-            self.log(name, value, *arguments, *more, weight=weight, transform=transform)
+            self.log(name, value, *arguments, *more, weight=weight, transform=transform, group=group)
         return None
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:

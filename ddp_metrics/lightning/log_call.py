@@ -1,24 +1,21 @@
 """Checks a call of `self.log` the first time that it is made, and finds the weight of a value that has none."""
 
 from inspect import signature
-from typing import Any, Final, NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ddp_metrics.inputs import describe
+from ddp_metrics.inputs import Operand, describe, weighted
+from ddp_metrics.kernels.devices import widen
+from ddp_metrics.ledger.entry import by_group, reduction_of
 from ddp_metrics.lightning import compat
-from ddp_metrics.lightning.ledger import Ledger
 from ddp_metrics.lightning.logged import Key, Logged, LoggedMetric, LoggedNumber
+from ddp_metrics.lightning.loop_log import LoopLog
 from ddp_metrics.sync.groups import global_ranks_of
-
-_REDUCTIONS: Final[dict[Any, str]] = {
-    **{name: name for name in ("mean", "sum", "max", "min")},
-    **{"avg": "mean", torch.mean: "mean", torch.sum: "sum", sum: "sum"},
-    **{torch.max: "max", max: "max", torch.min: "min", min: "min"},
-}
+from ddp_metrics.warn_once import WarnOnce, warn_on_main
 
 
 class Call(NamedTuple):
@@ -32,15 +29,28 @@ class Call(NamedTuple):
     on_step: bool | None
     on_epoch: bool | None
     reduce_fx: Any
-    group: Any
+    sync_dist_group: Any
     add_dataloader_idx: bool
     lacks_transform: bool
     metric_id: int | None
 
 
-def first_call(ledger: Ledger, call: Call, value: Any) -> Logged:
+def checked_prog_bar(warn_once: WarnOnce, name: str, prog_bar: Any) -> bool:
+    """In a raw loop the third argument of `log` is the weight, so users put one there under Lightning too."""
+    if isinstance(prog_bar, (Tensor, np.ndarray)) or (isinstance(prog_bar, Real) and prog_bar not in (0, 1)):
+        warn_once(
+            ("prog_bar", name),
+            f"The third argument of `self.log({name!r}, ...)` is `prog_bar`, and was given {describe(prog_bar)}. If "
+            "that is the value's weight, pass it as `weight=`.",
+        )
+        # To read a tensor would be a host sync.
+        return True
+    return bool(prog_bar)
+
+
+def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
     """It refuses what Lightning's own `self.log` does, with the same class of error."""
-    trainer, name = ledger.trainer, call.name
+    trainer, name = loop_log.trainer, call.name
 
     def refusal(reason: str) -> Exception:
         return compat.misconfiguration(trainer, f"`self.log({name!r}, ...)` in `{call.hook}` {reason}")
@@ -52,7 +62,7 @@ def first_call(ledger: Ledger, call: Call, value: Any) -> Logged:
         raise refusal("has `on_step=False` and `on_epoch=False`, so it would log nothing.")
     if call.add_dataloader_idx and "/dataloader_idx_" in name:
         raise refusal("must not name the dataloader in its key: that is added.")
-    reduction = _REDUCTIONS.get(call.reduce_fx.lower() if isinstance(call.reduce_fx, str) else call.reduce_fx)
+    reduction = reduction_of(call.reduce_fx)
     if reduction is None:
         raise refusal(f"takes mean, sum, max or min as its `reduce_fx`, got {describe(call.reduce_fx)}.")
     path = None
@@ -61,7 +71,7 @@ def first_call(ledger: Ledger, call: Call, value: Any) -> Logged:
         if path is None:
             raise refusal("was given a metric that is no attribute of the module. Make it one.")
     if call.logger and trainer.logger is None:
-        compat.warn_on_main(f"You called `self.log({name!r}, ..., logger=True)` but have no logger configured.")
+        warn_on_main(f"You called `self.log({name!r}, ..., logger=True)` but have no logger configured.")
 
     key = Key(
         call.hook,
@@ -74,54 +84,79 @@ def first_call(ledger: Ledger, call: Call, value: Any) -> Logged:
         call.logger is None or bool(call.logger),
         reduction if path is None else "metric",
         not call.lacks_transform,
-        None if call.group is None or path is not None else tuple(global_ranks_of(call.group)),
+        None if call.sync_dist_group is None or path is not None else tuple(global_ranks_of(call.sync_dist_group)),
         path,
     )
-    for other in [each for each in ledger.logged.values() if each.key.place == key.place and each.key != key]:
+    for other in [each for each in loop_log.logged.values() if each.key.place == key.place and each.key != key]:
         if other.is_logged_here:
             raise refusal(f"was called twice with different arguments: {key.differences(other.key)}.")
         if other.is_in_epoch:
-            compat.warn_on_main(
+            warn_on_main(
                 f"`self.log({name!r}, ...)` has changed since the checkpoint: {key.differences(other.key)}. So this "
                 "epoch's value covers only the batches from here on."
             )
         other.clear()
-    logged = ledger.entry_for(key)
-    logged.key, logged.is_logged_here = key, True
+    logged = loop_log.entry_for(key)
+    logged.key = key
     if isinstance(logged, LoggedMetric):
-        ledger.follow(logged, value)
+        loop_log.follow(logged, value)
     if isinstance(logged, LoggedMetric) and on_step and trainer.world_size > 1:
         metric = logged.member.metric
-        if not logged.member.has_global_steps and not metric.dist_sync_on_step:
-            compat.warn_on_main(
+        if logged.step_states is None and not metric.dist_sync_on_step:
+            warn_on_main(
                 f"On step, {name!r} is rank 0's value alone, because a {type(metric).__name__} cannot be reduced "
                 "later. Log it on epoch, build it with `dist_sync_on_step=True`, or put it on `ExactMetric`."
             )
     return logged
 
 
-def default_weight(ledger: Ledger, logged: LoggedNumber, value: Any, batch_size: Any) -> Any:
+def add_number(loop_log: LoopLog, logged: LoggedNumber, value: Any, weight: Any, batch_size: Any, group: Any) -> None:
+    """Bad input raises, and changes nothing."""
+    if group is None:
+        if weight is None:
+            weight = _default_weight(loop_log, logged, value, batch_size)
+        weighted(value, weight)
+        logged.add(None, value, weight, loop_log.step)
+        return
+    if weight is None:
+        value = weighted(value, None)[0]
+        is_batch_mean = isinstance(group, str) and (isinstance(value, float) or not value.ndim)
+        weight = _default_weight(loop_log, logged, value, batch_size) if is_batch_mean else _one_a_row(logged, value)
+    shares = by_group(value, weight, group)
+    loop_log.require_room_for(logged, shares)
+    for name, (values, weights) in shares.items():
+        logged.add(name, values, weights, loop_log.step)
+
+
+def _one_a_row(logged: LoggedNumber, value: Operand) -> Tensor | None:
+    """The weight of each element, such that each row of a mean weighs 1."""
+    if not logged.is_mean or isinstance(value, float) or value.ndim < 2 or not value.numel():
+        return None
+    return widen(len(value) / value.numel(), value.device).view([1] * value.ndim)
+
+
+def _default_weight(loop_log: LoopLog, logged: LoggedNumber, value: Any, batch_size: Any) -> Any:
     """For a call with no `weight`: for a mean the batch size, given or inferred as Lightning does."""
     if type(value) is not float and (value.numel() != 1 if isinstance(value, Tensor) else np.size(value) != 1):
         raise ValueError(f"the value must have a single element, got {describe(value)}. Pass its mean, or a `weight`.")
     if not logged.is_mean:
         return None
-    if batch_size is not None or ledger.batch_size is not None:
-        return ledger.batch_size if batch_size is None else batch_size
+    if batch_size is not None or loop_log.batch_size is not None:
+        return loop_log.batch_size if batch_size is None else batch_size
     if (
-        ledger.trainer.training
-        and "dataloader_iter" in signature(ledger.trainer.lightning_module.training_step).parameters
+        loop_log.trainer.training
+        and "dataloader_iter" in signature(loop_log.trainer.lightning_module.training_step).parameters
     ):
         raise compat.misconfiguration(
-            ledger.trainer,
+            loop_log.trainer,
             f"With `dataloader_iter`, `self.log({logged.key.name!r}, ...)` needs a `batch_size` or a `weight`.",
         )
-    if (batch := ledger.results.batch) is None:
+    if (batch := loop_log.results.batch) is None:
         return None
-    size_of, sizes_in = compat.batch_size_functions(ledger.trainer)
+    size_of, sizes_in = compat.batch_size_functions(loop_log.trainer)
     if logged.key.on_epoch:
-        ledger.batch_size = size_of(batch)
-        return ledger.batch_size
+        loop_log.batch_size = size_of(batch)
+        return loop_log.batch_size
     # Lightning needs no size on step, so there must be no error or warning for it.
     try:
         return next(filter(None, sizes_in(batch)), None)

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
-from math import inf, isnan, nan
-from typing import Any, Final, NamedTuple
-
-import torch
-from torch import Tensor
+import json
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Final
 
 from ddp_metrics.core.member import Member
 from ddp_metrics.core.results import Snapshot
-from ddp_metrics.inputs import weighted
-from ddp_metrics.kernels.cpu import COUNT, SUM
-from ddp_metrics.kernels.devices import CPU, leading_device, widen
-from ddp_metrics.kernels.rows import NANS, PEAK, cells_of
-from ddp_metrics.state.bundle import Bundle
-from ddp_metrics.state.tally import Tally
-from ddp_metrics.state.weighted import PeakTally
+from ddp_metrics.core.step_states import StepStates
+from ddp_metrics.ledger.entry import Entry, Group, Row
 
 NEVER: Final = -1
-_SIGNS: Final = {"max": 1.0, "min": -1.0}
+STEP, EPOCH = "step", "epoch"
 _ARGUMENTS: Final = {
     "loader": "the dataloader's index",
     "reduction": "`reduce_fx`",
@@ -70,42 +61,26 @@ class Key:
         """As in Lightning, it tells step from epoch only where both are logged."""
         return self.name + ("_step" if on_step else "_epoch") * (self.on_step and self.on_epoch)
 
+    @property
+    def label(self) -> str:
+        """The same on every rank that logs this key."""
+        return json.dumps([getattr(self, each.name) for each in fields(self) if each.compare])
 
-class Sums(NamedTuple):
-    """What a number's value is worked out from. `peak` is the largest value times the sign, or NaN."""
-
-    total: float = 0.0
-    count: float = 0.0  # type: ignore[assignment]
-    peak: float = -inf
-
-    def merged(self, other: Sums) -> Sums:
-        peak = nan if isnan(self.peak) or isnan(other.peak) else max(self.peak, other.peak)
-        return Sums(self.total + other.total, self.count + other.count, peak)
-
-    def value(self, reduction: str) -> float:
-        if reduction == "sum":
-            return self.total
-        if not self.count > 0:
-            return nan
-        return self.total / self.count if reduction == "mean" else self.peak * _SIGNS[reduction]
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Key:
+        """Undo `asdict`, also after a way through JSON."""
+        key = cls(*(data[each.name] for each in fields(cls)))
+        return replace(key, ranks=None if key.ranks is None else tuple(key.ranks))
 
 
-def stacked_rows(tallies: Sequence[Tally]) -> Tensor:
-    """A copy of them all, where they are."""
-    device = leading_device([each.data for each in tallies])
-    return torch.stack([widen(each.data, device) for each in tallies]) if tallies else torch.zeros(0, device=CPU)
+Parts = dict[str, float | None]
+"""A key's value over all ranks, by what follows its name: "" or such as "/code". None is a number without weight."""
 
 
-def sums_of(rows: Tensor) -> list[Sums]:
-    """It reads the rows, which on a GPU is a host sync."""
-    return [Sums(row[SUM], row[COUNT], nan if row[NANS] else row[PEAK]) for row in rows.tolist()]
-
-
-class Logged:
+class Logged(Entry):
     def __init__(self, key: Key) -> None:
-        self.key = key
-        self.transform: Callable[[Tensor], Any] | None = None
-        self.is_logged_here = False
+        super().__init__(key.name, key.reduction, key.label, [STEP] * key.on_step + [EPOCH] * key.on_epoch)
+        self.key, self.needs_transform = key, key.has_transform
         self.clear()
 
     def clear(self) -> None:
@@ -114,82 +89,85 @@ class Logged:
         self.written_step = NEVER
         self.is_in_epoch = self.has_news = False
         """Whether this rank has logged it in this epoch, and since the epoch's value was last reduced."""
-        self.step_value: tuple[int, Any] | None = None
-        self.epoch_value: Any = None
-        """These two are those of all ranks, as of the latest reduction."""
+        self.step_value: tuple[int, Parts] | None = None
+        self.epoch_value: Parts | None = None
+        """These two are as of the latest reduction."""
+
+    def drop_step(self) -> None:
+        """Another rank has logged it in a later step."""
+        self.step = NEVER
 
 
 class LoggedNumber(Logged):
     def __init__(self, key: Key) -> None:
-        self.step_tally, self.epoch_tally = (
-            PeakTally(_SIGNS[key.reduction]) if key.reduction in _SIGNS else Tally() for _ in range(2)
-        )
-        self.tallies = [self.step_tally] * key.on_step + [self.epoch_tally] * key.on_epoch
-        self.bundle = Bundle(self.tallies)
-        self.is_mean, self.keeps_only_latest = key.reduction == "mean", key.name == "step"
-        self._blank_cells = cells_of(self.step_tally.blank(CPU))
         super().__init__(key)
+        self.is_mean = key.reduction == "mean"
+        # Lightning takes the key "step" as the loggers' axis.
+        self._keeps_only_latest = key.name == "step"
 
     def clear(self) -> None:
         super().clear()
-        self.restored: Sums | None = None
-        """All ranks' sums from before a resume."""
-        self.epoch_tally.reset()
+        for row in self.rows.values():
+            row.step = None
+            for span in self.spans:
+                row.clear(span)
 
-    def add(self, value: Any, weight: Any, step: int) -> None:
+    def row(self, group: Group) -> Row:
+        if group not in self.rows:
+            self.rows[group] = Row(self, group)
+        return self.rows[group]
+
+    def add(self, group: Group, value: Any, weight: Any, step: int) -> None:
+        """The input has been checked, so that a bad one does not cost the step before its value."""
         # At once, though a launch shared by all keys would be cheaper: torch does not tell of every later change in
         # place, such as an all-reduce.
-        if self.key.on_step and (self.step != step or self.keeps_only_latest):
-            self._start_step(value, weight)
-        else:
-            self.bundle.add(value, weight)
-        self.step, self.is_in_epoch, self.has_news = step, True, True
+        row = self.rows.get(group) or self.row(group)
+        if self.key.on_step and (row.step != step or self._keeps_only_latest):
+            row.clear(STEP)
+        row.add(value, weight)
+        row.step = self.step = step
+        self.is_in_epoch = self.has_news = True
 
-    def _start_step(self, value: Any, weight: Any) -> None:
-        """Bad input must not cost the step before its value."""
-        if (cells := self.step_tally.cells) is None:
-            weighted(value, weight)
-            self.step_tally.reset()
-            self.bundle.add(value, weight)
-            return
-        before, cells[:] = cells.tobytes(), self._blank_cells
-        try:
-            self.bundle.add(value, weight)
-        except (TypeError, ValueError):
-            cells.cast("B")[:] = before
-            raise
+    def rows_of_step(self) -> dict[Group, Row]:
+        """Those that this rank's latest step has named."""
+        return {group: row for group, row in self.rows.items() if row.step == self.step}
 
 
 class LoggedMetric(Logged):
-    def __init__(self, key: Key, member: Member) -> None:
-        self.member = member
+    def __init__(self, key: Key, member: Member, step_states: StepStates | None) -> None:
+        self.member, self.step_states = member, step_states
+        """The latter is None for a metric whose value on step can only be this rank's."""
         super().__init__(key)
 
     def clear(self) -> None:
         super().clear()
         self.snapshot: Snapshot | None = None
-        """The states of this rank's part of its latest step."""
+        """The states of this rank's part of its latest step. None if that step's are not known."""
         self.local_value: Any = None
-        """For a metric that has no such states, its latest call's value."""
+        """For a metric that has no step states, its latest call's value."""
         self._wanted_step = NEVER
         self._updates_seen = 0
+
+    def drop_step(self) -> None:
+        self.step, self.snapshot = NEVER, None
 
     def add(self, step: int) -> None:
         self.is_in_epoch = self.has_news = True
         if not self.key.on_step:
             return
-        if self.member.has_global_steps:
+        if self.step_states is not None:
             self._wanted_step = step
-            self._look()
+            self._take_step(self.step_states)
         else:
             self.local_value = self.member.step_value()
             self.step = self.step if self.local_value is None else step
 
     def catch_up(self, step: int) -> None:
         """Updates count towards their step whether they come before `self.log` or after it."""
-        if self._wanted_step == step and self.member.metric.update_count > self._updates_seen:
-            self._look()
+        is_behind = self._wanted_step == step and self.member.metric.update_count > self._updates_seen
+        if is_behind and self.step_states is not None:
+            self._take_step(self.step_states)
 
-    def _look(self) -> None:
-        self.snapshot, self._updates_seen = self.member.snapshot_to_log(), self.member.metric.update_count
-        self.step = NEVER if self.snapshot is None else self._wanted_step
+    def _take_step(self, states: StepStates) -> None:
+        self.snapshot, self._updates_seen = states.so_far(), self.member.metric.update_count
+        self.step = NEVER if self.snapshot is None and states.is_whole else self._wanted_step

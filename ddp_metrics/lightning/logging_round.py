@@ -1,192 +1,190 @@
-"""One reduction of what has been logged: a collective for all numbers and metrics together."""
+"""One reduction of what a loop has logged: a collective for all numbers and metrics together."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ddp_metrics.core.member import Member, route_through
-from ddp_metrics.core.reduction import SyncSettings, start_reduction
+from ddp_metrics.core.reduction import SyncSettings, reduce_now
 from ddp_metrics.core.results import Snapshot, next_serial
 from ddp_metrics.kernels.devices import CPU
-from ddp_metrics.lightning.logged import NEVER, Key, Logged, LoggedMetric, LoggedNumber, Sums, stacked_rows, sums_of
-from ddp_metrics.state.parts import Packed, Part
-from ddp_metrics.sync.collectives import sum_over_ranks
-from ddp_metrics.sync.groups import rank_and_size
+from ddp_metrics.ledger.entry import Group, Sums, key_of
+from ddp_metrics.ledger.sheet import Reduced, Sheet, Untransformed, transformed
+from ddp_metrics.lightning.logged import EPOCH, NEVER, STEP, Logged, LoggedMetric, LoggedNumber, Parts
+from ddp_metrics.reporting.report import flat_values
+from ddp_metrics.state.keyed_part import Roster
+from ddp_metrics.state.parts import Declared, NumberPart
 from ddp_metrics.sync.payload import Route
 from ddp_metrics.sync.rank_check import Agenda
 
-# What a rank says of a key's epoch.
-_ABSENT, _UNCHANGED, _NEWS = 0.0, 1.0, 2.0
-_AGENDA: Final = Agenda("`self.log`")
+AGENDA: Final = Agenda("`self.log`")
+_FLAGS: Final = Declared("flags", "sum", torch.Size([2]), is_floating=True)
 
 
-class _EachRank(Part):
-    """``[1, rows, 4]`` of this rank, which becomes ``[ranks, rows, 4]``."""
+class Wanted(NamedTuple):
+    """Which values a round is for. All ranks agree on it."""
 
-    def __init__(self, rows: Sequence[Sequence[float]]) -> None:
-        self.ranks = torch.tensor([rows], dtype=torch.float64, device=CPU)
+    steps_from: int | None
+    """The earliest step that may have been logged since the last round, or None for no step values."""
+    epoch_loaders: tuple[int | None, ...]
+    """The loaders whose epoch values are wanted."""
 
-    def pack(self) -> Packed:
-        return Packed(each=self.ranks.flatten())
 
-    def unpack(self, packed: Packed) -> None:
-        assert packed.each is not None
-        self.ranks = packed.each.cpu().view(len(packed.each), -1, 4)
+class _Remarks(NamedTuple):
+    """What a rank says of a key. Their sums over the ranks show whether all have logged it in the same step."""
 
-    def absorb(self, other: _EachRank) -> None:
-        self.ranks = torch.cat([self.ranks, other.ranks])
+    has_news: float = 0
+    is_in_epoch: float = 0
+    has_step: float = 0
+    step: float = 0
+    """Counted from `Wanted.steps_from`, so that the sum of the squares stays exact."""
+    step_squared: float = 0
+    lacks_states: float = 0
 
-    def values(self) -> dict[str, Any]:
-        return {"ranks": self.ranks}
+    @property
+    def is_of_one_step(self) -> bool:
+        return int(self.has_step) * int(self.step_squared) == int(self.step) ** 2
 
 
 class Round:
-    """Every rank must make one with the same keys in the same order, and call `exchange`.
+    """Creating it is the collective. Only the keys on the `rosters` travel, and `needs_meeting` tells of any others.
 
-    Each rank sends a row for each key: its latest step or its word on the epoch, and then its `Sums`. The rows stay
-    apart, because a step's value is that of the ranks which logged it last.
+    Args:
+        logged: All keys that this rank knows of, by label.
+        rosters: Those of the sheet's parts.
+        route: The ranks that the numbers are reduced over.
+        wanted: Which values to reduce.
+        has_batches: Whether this rank holds step values of an evaluation. Afterwards it says whether any rank does.
     """
 
-    def __init__(self, agreed: list[Logged], on_step: list[Logged], on_epoch: list[Logged]) -> None:
-        self._on_step, self._on_epoch = on_step, on_epoch
-        self._transforms = [each for each in agreed if each.key.has_transform]
+    def __init__(
+        self,
+        logged: Mapping[str, Logged],
+        rosters: Sequence[Roster],
+        route: Route | None,
+        wanted: Wanted,
+        *,
+        has_batches: bool,
+    ) -> None:
+        self._route, self._wanted = route, wanted
+        self.sheet = Sheet(
+            {entry: self._remarks_on(entry) for entry in logged.values()},
+            [row for entry in logged.values() if isinstance(entry, LoggedNumber) for row in self._rows_of(entry)],
+            len(_Remarks._fields),
+        )
+        for part, roster in zip(self.sheet.parts, rosters, strict=True):
+            part.travel_by(roster)
+        self.new_labels = [[] if route is None else part.notes() for part in self.sheet.parts]
+        """For each roster, what this rank has beyond it."""
+        self._entries = [logged[label] for label in (logged if route is None else rosters[0].keys)]
+        metrics = [entry for entry in self._entries if isinstance(entry, LoggedMetric)]
+        self._step_states = {entry: states for entry in metrics if (states := self._states_of_step(entry))}
+        self._epoch_states = {entry: _states_of_epoch(entry) for entry in metrics if self._wants_epoch(entry)}
+        flags = NumberPart(_FLAGS, torch.tensor([any(self.new_labels), has_batches], dtype=torch.float64, device=CPU))
+        self._reduce(Snapshot([*self.sheet.parts, flags]))
 
-    def exchange(self, *, has_new_keys: bool, has_batches: bool) -> None:
-        """The collective. Afterwards, the attributes of these two names say whether they hold on any rank."""
-        on_step, on_epoch, transforms = self._on_step, self._on_epoch, self._transforms
-        flags = [has_new_keys, has_batches, *(each.transform is not None for each in transforms)]
-        tallies = [each.step_tally for each in on_step if isinstance(each, LoggedNumber)]
-        tallies += [each.epoch_tally for each in on_epoch if isinstance(each, LoggedNumber)]
-        sums = iter(sums_of(stacked_rows(tallies)))
-        words = [*(each.step for each in on_step), *map(_word_on_epoch, on_epoch)]
-        rows = [
-            (word, *(next(sums) if isinstance(each, LoggedNumber) else Sums()))
-            for word, each in zip(words, (*on_step, *on_epoch), strict=True)
-        ]
-        table = _EachRank([*rows, *((float(flag), *Sums()) for flag in flags)])
-        self._step_states = {each: states for each in on_step if (states := _step_states(each))}
-        self._epoch_states = {each: _epoch_states(each.member) for each in on_epoch if isinstance(each, LoggedMetric)}
-        _reduce(Snapshot([table]), [*self._step_states.items(), *self._epoch_states.items()])
+        self._reduced = self.sheet.read()
+        has_new_keys, self.has_batches = map(bool, flags.tensor.tolist())
+        self.needs_meeting = has_new_keys or not all(self._said(entry).is_of_one_step for entry in self._entries)
+        """Whether some rank has a new key, or an earlier step of a key than another rank. Then the values are void."""
 
-        steps, epochs, flag_rows = table.ranks.split([len(on_step), len(on_epoch), len(flags)], 1)
-        self._steps, self._epochs = _merged(steps, only_latest=True), _merged(epochs, only_latest=False)
-        self._drop_earlier_steps(steps[:, :, 0].T.tolist())
-        by_flag = flag_rows[:, :, 0].T.tolist()
-        self.has_new_keys, self.has_batches = any(by_flag[0]), any(by_flag[1])
-        self._has_transform = dict(zip(transforms, by_flag[2:], strict=True))
+    def has_step(self, entry: Logged) -> bool:
+        """Whether this rank has a step to send."""
+        steps_from, is_local = self._wanted.steps_from, isinstance(entry, LoggedMetric) and entry.step_states is None
+        return steps_from is not None and entry.key.on_step and entry.step >= max(steps_from, 0) and not is_local
 
-    def _drop_earlier_steps(self, steps_by_key: list[list[float]]) -> None:
-        """A rank that sat a metric's latest step out has sent an earlier one. Only the reduction could show that."""
-        again: dict[Logged, Snapshot] = {}
-        for each, steps in zip(self._on_step, steps_by_key, strict=True):
-            is_mixed = each in self._step_states and len(set(steps) - {NEVER}) > 1
-            if is_mixed and isinstance(each, LoggedMetric) and not each.member.shows_totals_on_step:
-                again[each] = (each.step == max(steps) and _step_states(each)) or each.member.empty_step()
-        if again:
-            _reduce(Snapshot([]), list(again.items()))
-            self._step_states.update(again)
+    def _wants_epoch(self, entry: Logged) -> bool:
+        return entry.key.on_epoch and entry.key.loader in self._wanted.epoch_loaders
 
-    def values(self) -> tuple[dict[Logged, tuple[int, Any]], dict[Logged, Any]]:
+    def _remarks_on(self, entry: Logged) -> _Remarks:
+        of_epoch = (entry.has_news, entry.is_in_epoch) if self._wants_epoch(entry) else (0, 0)
+        if not self.has_step(entry):
+            return _Remarks(*of_epoch)
+        step = entry.step - (self._wanted.steps_from or 0)
+        return _Remarks(*of_epoch, 1, step, step**2, isinstance(entry, LoggedMetric) and entry.snapshot is None)
+
+    def _rows_of(self, entry: LoggedNumber) -> list[Any]:
+        rows = [(row, STEP) for row in entry.rows_of_step().values()] if self.has_step(entry) else []
+        return rows + [(row, EPOCH) for row in entry.rows.values()] if self._wants_epoch(entry) else rows
+
+    def _states_of_step(self, entry: LoggedMetric) -> Snapshot | None:
+        if self._wanted.steps_from is None or not entry.key.on_step or entry.step_states is None:
+            return None
+        if entry.snapshot is None or not self.has_step(entry):
+            return entry.step_states.empty()
+        # A copy, since the step may go on after this reduction.
+        return Snapshot(deepcopy(entry.snapshot.parts), entry.snapshot.attributes)
+
+    def _reduce(self, numbers: Snapshot) -> None:
+        """Metrics travel with the numbers, unless they have a group of their own."""
+        by_route = {self._route: [numbers]}
+        for entry, snapshot in (*self._step_states.items(), *self._epoch_states.items()):
+            by_route.setdefault(entry.member.route(), []).append(snapshot)
+        for route, snapshots in by_route.items():
+            # Lightning keeps the ranks in step, and the fingerprint shows if it has not.
+            reduce_now(snapshots, SyncSettings(route, AGENDA), verifies=True)
+
+    def _said(self, entry: Logged) -> _Remarks:
+        return _Remarks(*self._reduced[entry.label].remarks)
+
+    def values(self) -> tuple[dict[Logged, tuple[int, Parts]], dict[Logged, Parts]]:
         """The step values with their steps, and the epoch values that have changed. Every rank must call it."""
         steps: list[tuple[Logged, int, Any]] = []
-        for each, (step, sums) in zip(self._on_step, self._steps, strict=True):
-            if not isinstance(each, LoggedMetric):
-                steps += [] if step == NEVER else [(each, int(step), sums.value(each.key.reduction))]
-            elif each not in self._step_states:
-                steps += [] if each.step == NEVER else [(each, each.step, each.local_value)]
-            elif step != NEVER:
-                steps.append((each, int(step), each.member.value_of(self._step_states[each])))
         epochs: list[tuple[Logged, Any]] = []
-        for each, (word, sums) in zip(self._on_epoch, self._epochs, strict=True):
-            if word == _NEWS and isinstance(each, LoggedMetric):
-                epochs.append((each, value := each.member.evaluate(self._epoch_states[each])))
-                each.member.latest.offer(value, next_serial())
-            elif word == _NEWS and isinstance(each, LoggedNumber):
-                epochs.append((each, sums.merged(each.restored or Sums()).value(each.key.reduction)))
-        final = self.transformed([*((each, value) for each, _, value in steps), *epochs])
-        return (
-            {each: (step, value) for (each, step, _), value in zip(steps, final, strict=False)},
-            {each: value for (each, _), value in zip(epochs, final[len(steps) :], strict=True)},
-        )
-
-    def epoch_sums(self) -> dict[Key, Sums]:
-        return {
-            each.key: sums.merged(each.restored or Sums())
-            for each, (word, sums) in zip(self._on_epoch, self._epochs, strict=True)
-            if isinstance(each, LoggedNumber) and word != _ABSENT
-        }
-
-    def transformed(self, values: Sequence[tuple[Logged, Any]]) -> list[Any]:
-        """Where some rank lacks a key's transform, the first that has it tells the others. None if no rank has it."""
-        results, shared, rank = [value for _, value in values], [], rank_and_size(None)[0]
-        for index, (each, value) in enumerate(values):
-            if (holders := self._has_transform.get(each)) is None:
+        for entry in self._entries:
+            said, spans = self._said(entry), self._reduced[entry.label].spans
+            step = (self._wanted.steps_from or 0) + int(said.step / max(said.has_step, 1))
+            if not isinstance(entry, LoggedMetric):
+                steps += [(entry, step, spans.get(STEP, {}))] if said.has_step else []
+                epochs += [(entry, spans.get(EPOCH, {}))] if said.has_news else []
                 continue
-            if not any(holders):
-                results[index] = None
-            elif all(holders):
-                results[index] = _applied(each, value)
-            else:
-                results[index] = _applied(each, value) if holders.index(1.0) == rank else 0.0
-                shared.append(index)
-        if shared:
-            mine = torch.tensor([results[index] for index in shared], dtype=torch.float64, device=CPU)
-            for index, value in zip(shared, sum_over_ranks(mine, None).tolist(), strict=True):
-                results[index] = value
-        return results
-
-
-def _applied(logged: Logged, value: float) -> float:
-    assert logged.transform is not None
-    result = torch.as_tensor(
-        logged.transform(torch.scalar_tensor(value, dtype=torch.float64, device=CPU)), dtype=torch.float64
-    )
-    if result.numel() != 1:
-        raise ValueError(
-            f"The `transform` of {logged.key.name!r} must give one number, got the shape {list(result.shape)}."
+            if entry.step_states is None:
+                is_wanted = self._wanted.steps_from is not None and entry.step != NEVER
+                steps += [(entry, entry.step, entry.local_value)] if is_wanted else []
+            elif said.has_step and not said.lacks_states:
+                steps.append((entry, step, entry.step_states.value_of(self._step_states[entry])))
+            if said.has_news:
+                epochs.append((entry, value := entry.member.evaluate(self._epoch_states[entry])))
+                entry.member.latest.offer(value, next_serial())
+        final = self.as_parts([*((entry, value) for entry, _, value in steps), *epochs])
+        return (
+            {entry: (step, parts) for (entry, step, _), parts in zip(steps, final, strict=False)},
+            {entry: parts for (entry, _), parts in zip(epochs, final[len(steps) :], strict=True)},
         )
-    return result.item()
+
+    def epoch_sums(self) -> list[tuple[Logged, Group, Sums]]:
+        return [
+            (entry, group, sums)
+            for entry in self._entries
+            if self._said(entry).is_in_epoch
+            for group, sums in self._reduced[entry.label].spans.get(EPOCH, {}).items()
+        ]
+
+    def as_parts(self, values: Sequence[tuple[Logged, Any]]) -> list[Parts]:
+        """The final form of metrics' results, and of numbers' `Sums` by group. Every rank must call it alike."""
+        found: list[Parts] = []
+        places: list[tuple[Parts, str]] = []
+        plain: list[Untransformed] = []
+        for entry, value in values:
+            if isinstance(entry, LoggedMetric):
+                found.append(dict(flat_values({"": value})))
+                continue
+            reduced: Reduced = self._reduced[entry.label]
+            found.append({"": None} if None in value and not value[None].has_weight else {})
+            for group, sums in sorted(value.items(), key=lambda item: (item[0] is not None, item[0])):
+                if sums.has_weight:
+                    places.append((found[-1], key_of("", group)))
+                    number = sums.value(entry.reduction)
+                    plain.append(Untransformed(key_of(entry.name, group), number, entry.transform, reduced))
+        for (parts, part), result in zip(places, transformed(plain, self._route, may_share=True), strict=True):
+            if result is not None:
+                parts[part] = result
+        return found
 
 
-def _word_on_epoch(logged: Logged) -> float:
-    return _NEWS if logged.has_news else _UNCHANGED if logged.is_in_epoch else _ABSENT
-
-
-def _step_states(logged: Logged) -> Snapshot | None:
-    if not isinstance(logged, LoggedMetric) or not logged.member.has_global_steps:
-        return None
-    if logged.snapshot is None:
-        return logged.member.empty_step()
-    # A copy, since the step may go on after this reduction.
-    return Snapshot(deepcopy(logged.snapshot.parts), logged.snapshot.attributes)
-
-
-def _epoch_states(member: Member) -> Snapshot:
-    member.require_totals_count_once()
-    return member.snapshot()
-
-
-def _reduce(table: Snapshot, states: Sequence[tuple[Any, Snapshot]]) -> None:
-    """Metrics travel with the table, unless they have a group of their own."""
-    by_route: dict[Route | None, list[Snapshot]] = {route_through(None, None): [table]}
-    for logged, snapshot in states:
-        by_route.setdefault(logged.member.route(), []).append(snapshot)
-    for route, snapshots in by_route.items():
-        # Lightning keeps the ranks in step, and the fingerprint shows if it has not.
-        reduction = start_reduction(snapshots, SyncSettings(route, _AGENDA, check_ranks=False, timeout=None))
-        reduction.verify()
-        reduction.finish()
-
-
-def _merged(ranks: Tensor, *, only_latest: bool) -> list[tuple[float, Sums]]:
-    """For each key the highest of the ranks' first numbers, and their sums: all, or those that go with the highest."""
-    first = ranks[:, :, 0].amax(0)
-    counts = ranks[:, :, 0] == first if only_latest else torch.ones_like(first, dtype=torch.bool)
-    sums = torch.where(counts[..., None], ranks[:, :, 1:3], 0.0).sum(0)
-    peaks = torch.where(counts, ranks[:, :, 3], -torch.inf).amax(0)
-    return [(row[0], Sums(*row[1:])) for row in torch.cat([first[:, None], sums, peaks[:, None]], 1).tolist()]
+def _states_of_epoch(entry: LoggedMetric) -> Snapshot:
+    entry.member.require_totals_count_once()
+    return entry.member.snapshot()

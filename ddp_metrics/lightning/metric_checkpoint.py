@@ -7,11 +7,13 @@ from torchmetrics import Metric
 
 from ddp_metrics.core import saved
 from ddp_metrics.core.member import Member
-from ddp_metrics.core.member_set import MemberSet, collection_agenda
+from ddp_metrics.core.reduction import MemberSet, collection_agenda
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
 from ddp_metrics.lightning.coordinator import coordinator_of
 from ddp_metrics.lightning.module_metrics import metrics_of, shared_members
+from ddp_metrics.lightning.saved_logging import is_of_running_epoch
+from ddp_metrics.warn_once import warn_on_main
 
 # The key in a checkpoint, and the entry's class. The entry is a promise to users: see docs/saved-format.md.
 _KEY: Final = "ddp_metrics"
@@ -31,6 +33,7 @@ class MetricCheckpoint(Callback):
     _cut_short: dict[str, Any] | None
     _has_epoch_ended: bool
     # Restored metrics that belong to the epoch in which they were saved.
+    _saved_epoch: int | None = None
     _logged: list[Metric]
     _hand_reset: list[Metric]
 
@@ -54,7 +57,7 @@ class MetricCheckpoint(Callback):
             saved.check_header(checkpoint[_KEY], _SAVED_CLASS)
             self._to_load = checkpoint[_KEY]
         else:
-            compat.warn_on_main(
+            warn_on_main(
                 "The checkpoint holds no metrics, so they start empty. It was saved without MetricCheckpoint, or after "
                 "an exception, when the ranks could not add up their states."
             )
@@ -63,7 +66,7 @@ class MetricCheckpoint(Callback):
         # Not earlier, since the sanity check may update or reset metrics.
         members = _shared_members(trainer)
         if unsavable := [path for path, member in members.items() if member.obstacle_to_saving]:
-            compat.warn_on_main(
+            warn_on_main(
                 f"MetricCheckpoint leaves out {unsavable}: a metric that wraps others or has its own reduction cannot "
                 "be restored at another world size."
             )
@@ -81,14 +84,14 @@ class MetricCheckpoint(Callback):
         # A metric that was left out on purpose is no cause for a warning. An older checkpoint does not name those.
         left_out = entry.get("left_out", members.keys() - entry["metrics"].keys())
         members = {path: member for path, member in members.items() if path in entry["metrics"] or path not in left_out}
-        saved.load(members, entry["metrics"], strict=False, warn=compat.warn_on_main)
-        self._to_load = None
+        saved.load(members, entry["metrics"], strict=False, warn=warn_on_main)
+        self._to_load, self._saved_epoch = None, entry.get("epoch")
         self._logged = [members[path].metric for path in entry["logged"] if path in members]
         self._hand_reset = [members[path].metric for path in entry["unfinished"] if path in members]
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # Resumed after an epoch's last batch, Lightning moves on without the resets that end an epoch.
-        if batch_idx == 0:
+        if not is_of_running_epoch(self._saved_epoch, trainer, batch_idx):
             for metric in (*self._logged, *self._hand_reset):
                 metric.reset()
         self._forget()
@@ -123,6 +126,8 @@ class MetricCheckpoint(Callback):
         by_hand = [path for path, member in members.items() if id(member.metric) not in managed]
         return {
             **saved.header(_SAVED_CLASS),
+            # What has been restored and has had no batch since is still that of the epoch in which it was saved.
+            "epoch": self._saved_epoch if self._logged or self._hand_reset else trainer.current_epoch,
             "metrics": saved.save(MemberSet(members, partial(collection_agenda, str, _SAVED_CLASS))),
             "left_out": [path for path in metrics_of(trainer.lightning_module) if path not in members],
             "logged": [path for path, member in members.items() if id(member.metric) in logged],

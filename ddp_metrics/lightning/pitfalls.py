@@ -4,37 +4,42 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ddp_metrics.core.exact_member import exact_member_of
-from ddp_metrics.lightning.compat import Trainer, flat_loaders, warn_on_main
+from ddp_metrics.lightning.compat import Trainer, flat_loaders
 from ddp_metrics.lightning.module_metrics import metrics_of
 from ddp_metrics.training.padding import unmasked_repeats
+from ddp_metrics.warn_once import WarnOnce
 
 
 class Pitfalls:
     """Names each key, metric and loader once."""
 
     def __init__(self) -> None:
-        self._keys: set[str] = set()
-        self._loaders: set[str] = set()
-        self._metrics: set[str] = set()
+        self._warn_once = WarnOnce()
+
+    def __setstate__(self, _: object) -> None:
+        # Earlier releases pickled other attributes here. None of them matters to another run.
+        self._warn_once = WarnOnce()
 
     def check_agreement(self, ranks: Sequence[Mapping[str, float]]) -> None:
         # By their text, so that a NaN equals a NaN. A key that only one rank logs is meant to be local.
         differing = sorted(
-            key for key in ranks[0].keys() - self._keys if len({repr(each[key]) for each in ranks if key in each}) > 1
+            key
+            for key in ranks[0]
+            if key not in self._warn_once and len({repr(rank[key]) for rank in ranks if key in rank}) > 1
         )
         if differing:
-            self._keys.update(differing)
-            warn_on_main(
+            self._warn_once.about_all(
+                differing,
                 f"The ranks have different values for {', '.join(map(repr, differing))}, so what is logged is rank 0's "
                 "alone. Put `ExactLogging` first among the module's bases. Without it, log a metric such as MeanLoss "
                 "in place of a plain number, or pass `sync_dist=True`; and on step, use StepReport or "
-                "`dist_sync_on_step=True`."
+                "`dist_sync_on_step=True`.",
             )
 
     def check_metrics(self, trainer: Trainer, loops: Sequence[set[tuple[int, int | None]]], reported: set[int]) -> None:
         """`loops` holds what each loop of this stage has logged, and `reported` what goes to a `StepReport`."""
         for path, metric in metrics_of(trainer.lightning_module).items():
-            if (member := exact_member_of(metric)) is None or path in self._metrics or id(metric) in reported:
+            if (member := exact_member_of(metric)) is None or id(metric) in reported:
                 continue
             uses = [loaders for loop in loops if (loaders := {index for each, index in loop if each == id(metric)})]
             is_unreduced = member.has_shown_a_step and member.latest.value is None and metric.sync_on_compute
@@ -47,16 +52,15 @@ class Pitfalls:
                 )
             else:
                 continue
-            self._metrics.add(path)
-            warn_on_main(f"The metric {path!r} {problem}")
+            self._warn_once(("metric", path), f"The metric {path!r} {problem}")
 
     def check_padding(self, stage: str, loaders: Any, batches_run: Sequence[float]) -> None:
         for index, (loader, limit) in enumerate(zip(flat_loaders(loaders), batches_run, strict=False)):
             name = f"{stage} loader {index}"
-            if name not in self._loaders and (repeats := unmasked_repeats(loader, limit)):
-                self._loaders.add(name)
-                warn_on_main(
+            if ("loader", name) not in self._warn_once and (repeats := unmasked_repeats(loader, limit)):
+                self._warn_once(
+                    ("loader", name),
                     f"The sampler of {name} repeats {repeats} of its samples to even out the ranks, so its scores "
                     "depend on the number of ranks. Give it `sampler=EvalSampler(dataset)`, or weigh each batch by "
-                    "`real_sample_mask(loader, batch_idx)`."
+                    "`real_sample_mask(loader, batch_idx)`.",
                 )

@@ -11,6 +11,7 @@ from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
 from ddp_metrics.lightning.coordinator import coordinator_of
 from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.sync.errors import SyncError
+from ddp_metrics.warn_once import warn_on_main
 
 
 class StepReport(Callback):
@@ -51,7 +52,7 @@ class StepReport(Callback):
         self._intervals.warm_up()
         coordinator_of(trainer, self).intervals[self.state_key] = self._intervals
         if not trainer.loggers:
-            compat.warn_on_main(f"StepReport({self._attribute!r}) has nowhere to write: the Trainer has no logger.")
+            warn_on_main(f"StepReport({self._attribute!r}) has nowhere to write: the Trainer has no logger.")
 
     # Not `on_train_batch_end`: the module's own hook of that name runs after ours, and may still update the metrics.
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -64,6 +65,8 @@ class StepReport(Callback):
         if self._intervals is not None and compat.steps_done(trainer) > self._intervals.opened_at:
             self._intervals.close(compat.steps_done(trainer))
         self._send(trainer, wait_through=inf)
+        if self._intervals is not None:
+            self._intervals.leave()
         self._close(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
-from ddp_metrics.core.built_in import formula
+from ddp_metrics.core.built_in import formula_of_mean
 from ddp_metrics.core.options import Options
 from ddp_metrics.tokens.checks import checked_ignore_index
 from ddp_metrics.tokens.metric import TokenMetric, TokenTally
@@ -36,6 +35,4 @@ class LogitsPerplexity(TokenMetric):
         super().__init__(**options)
         self.add_state("_tally", TokenTally("losses"))
 
-    @formula(of_mean=torch.exp)
-    def compute(self) -> Tensor:
-        return (self.sum[0] / self.count[0]).exp()
+    compute = formula_of_mean(torch.exp)

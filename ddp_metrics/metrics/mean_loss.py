@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from ddp_metrics.core.built_in import WeightedMetric, formula, the_mean
+from ddp_metrics.core.built_in import WeightedMetric, formula_of_mean
 from ddp_metrics.core.options import Options
 from ddp_metrics.state.tally import Tally
 
@@ -33,6 +31,4 @@ class MeanLoss(WeightedMetric):
         super().__init__(**options)
         self.add_state("_tally", Tally())
 
-    @formula(of_mean=the_mean)
-    def compute(self) -> Tensor:
-        return self.sum[0] / self.count[0]
+    compute = formula_of_mean()

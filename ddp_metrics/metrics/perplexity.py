@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
-from ddp_metrics.core.built_in import WeightedMetric, formula
+from ddp_metrics.core.built_in import WeightedMetric, formula_of_mean
 from ddp_metrics.core.options import Options
 from ddp_metrics.state.tally import Tally
 
@@ -35,6 +34,4 @@ class Perplexity(WeightedMetric):
         super().__init__(**options)
         self.add_state("_tally", Tally())
 
-    @formula(of_mean=torch.exp)
-    def compute(self) -> Tensor:
-        return (self.sum[0] / self.count[0]).exp()
+    compute = formula_of_mean(torch.exp)

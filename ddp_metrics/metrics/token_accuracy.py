@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from ddp_metrics.core.built_in import formula, the_mean
+from ddp_metrics.core.built_in import formula_of_mean
 from ddp_metrics.core.options import Options
 from ddp_metrics.inputs import whole_number
 from ddp_metrics.tokens.checks import checked_ignore_index
@@ -39,6 +37,4 @@ class TokenAccuracy(TokenMetric):
         super().__init__(**options)
         self.add_state("_tally", HitTally(self.top_k))
 
-    @formula(of_mean=the_mean)
-    def compute(self) -> Tensor:
-        return self.sum[0] / self.count[0]
+    compute = formula_of_mean()

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
-from torch import Tensor
-
-from ddp_metrics.core.built_in import WeightedMetric, formula, the_mean
+from ddp_metrics.core.built_in import WeightedMetric, formula_of_mean
 from ddp_metrics.core.options import Options
 from ddp_metrics.inputs import whole_number
 from ddp_metrics.state.weighted import WindowTally
@@ -37,6 +35,4 @@ class WindowedMean(WeightedMetric):
         super().__init__(**options)
         self.add_state("_tally", WindowTally(self.window))
 
-    @formula(of_mean=the_mean)
-    def compute(self) -> Tensor:
-        return self.sum.sum() / self.count.sum()
+    compute = formula_of_mean()

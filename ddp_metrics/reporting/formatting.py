@@ -1,6 +1,7 @@
 """Turns a report into the fields of a line."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Final, NamedTuple
 
 from tqdm import tqdm
@@ -10,6 +11,8 @@ from ddp_metrics.reporting.report import Report
 from ddp_metrics.reporting.wildcards import matching
 
 SEPARATOR: Final = " | "
+# No one reads a line with all of a large confusion matrix. The writer and `on_report` still get every value.
+MOST_FIELDS: Final = 10_000
 
 
 def as_text(name: str) -> str:
@@ -39,10 +42,12 @@ class Line(NamedTuple):
 
 def line_of(report: Report, reading: Reading, total: int | None, show: Sequence[str] | None) -> Line:
     values = reading.with_data
-    chosen = [name for name in values if name in reading.scalar_names] if show is None else matching(values, show)
-    parts = {name: each for name, each in values.items() if show is None and name not in reading.scalar_names}
-    leading = [step_field(report.step, total), *value_fields({name: values[name] for name in chosen})]
-    return Line(leading, value_fields(parts), _speed_fields(report, total))
+    names = list(islice(values, MOST_FIELDS)) if show is None else matching(values, show)[:MOST_FIELDS]
+    scalars = [name for name in values if name in reading.scalar_names] if show is None else names
+    parts = value_fields({name: values[name] for name in names if show is None and name not in reading.scalar_names})
+    is_cut = len(names) == MOST_FIELDS < len(values)
+    leading = [step_field(report.step, total), *value_fields({name: values[name] for name in scalars})]
+    return Line(leading, parts + ["..."] * is_cut, _speed_fields(report, total))
 
 
 def _speed_fields(report: Report, total: int | None) -> list[str]:

@@ -1,55 +1,101 @@
 """Cuts a run into intervals of steps, and reduces each while training goes on."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from time import monotonic, perf_counter, sleep
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from time import monotonic, perf_counter
 from typing import Any, Final, NamedTuple
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ddp_metrics.core.adapters import member_for
-from ddp_metrics.core.collection import MetricCollection
+from ddp_metrics.core.collection import MetricCollection, member_set_of
+from ddp_metrics.core.exact_member import ExactMember, exact_member_of
 from ddp_metrics.core.member import Member
+from ddp_metrics.core.results import Snapshot
 from ddp_metrics.inputs import describe
-from ddp_metrics.metrics.total import Total
-from ddp_metrics.reporting.readings import PendingReading, Reading, ReportedMetrics, WarnOnce
+from ddp_metrics.kernels.devices import CPU, stacked
+from ddp_metrics.ledger.ledger import Ledger
+from ddp_metrics.reporting.readings import PendingReading, Reading, ReportedMetrics
 from ddp_metrics.reporting.report import Report
+from ddp_metrics.state.keyed_part import Roster
+from ddp_metrics.state.parts import Declared, NumberPart
 from ddp_metrics.sync.collectives import warm_up
-from ddp_metrics.sync.groups import global_rank
+from ddp_metrics.sync.groups import global_rank, ranks_of
+from ddp_metrics.sync.rank_check import Agenda, leave
+from ddp_metrics.sync.waiting import poll
+from ddp_metrics.warn_once import WarnOnce
 
 # A rank that is this many reports ahead of its peers waits, rather than queue up collectives without end.
 MAX_IN_FLIGHT: Final = 64
 # How long an exception is held up for reports that are on their way. The other ranks may be gone.
 GRACE_SECONDS: Final = 2.0
-# No member can have this key, because of the dot.
-_TOKENS: Final = ".tokens"
+_TOKENS: Final = Declared("tokens", "sum", torch.Size(), is_floating=True)
 
 
 class _InFlight(NamedTuple):
     reading: PendingReading
+    tokens: NumberPart | None
     step: int
     steps: int
     seconds: float
 
 
+class TokenCounter:
+    """The weight that updates give a metric on this rank from now on, whatever is reset or loaded in between."""
+
+    def __init__(self, member: ExactMember) -> None:
+        self.member = member
+        member.claim_loaded_totals()
+        self._correction = -self._count()
+        member.around_replacing = self._ignoring
+
+    def so_far(self) -> NumberPart:
+        return NumberPart(_TOKENS, stacked([self._count(), self._correction]).sum())
+
+    def stop(self) -> None:
+        self.member.around_replacing = nullcontext
+
+    @contextmanager
+    def _ignoring(self) -> Iterator[None]:
+        before = self._count()
+        yield
+        self._correction = stacked([before, -self._count(), self._correction]).sum()
+
+    def _count(self) -> Tensor:
+        count: Tensor = self.member.states.by_name["count"].read("count")
+        return count.sum()
+
+
 class Intervals:
     """An interval ends at each multiple of `every`. All ranks must `close` the same ones."""
 
-    def __init__(self, metrics: Metric | MetricCollection, every: int, start: int, tokens: str | None = None) -> None:
+    def __init__(
+        self, metrics: Metric | MetricCollection | None, every: int, start: int, tokens: str | None = None
+    ) -> None:
         self.metrics, self.warn = ReportedMetrics(metrics), WarnOnce()
+        self.ledger: Ledger | None = None
+        """Logged values to report beside the metrics."""
         self._every, self.opened_at, self._opened_when = every, start, perf_counter()
         self._token_source = None if tokens is None else self._member_that_counts(tokens)
-        self._untimed_tokens: Tensor | float = 0.0
+        self._logged_tokens = tokens if self._token_source is None else None
+        self._token_counter: TokenCounter | None = None
         self._may_hold_an_ended_interval = start > 0 and start % every == 0
         self._in_flight: deque[_InFlight] = deque()
+        self._rosters: dict[Any, Roster] = _new_rosters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The ranks agree on their keys anew in each run.
+        return {**vars(self), "_rosters": None, "_token_counter": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1.0 pickled the collection itself.
-        if (collection := state.pop("_collection", None)) is not None:
-            self.__init__(collection if state.pop("_bare_name") is None else collection["metric"], 1, 0)  # type: ignore[misc]
-        vars(self).update(state)
+        # Release 0.1.0 pickled the collection itself, and each release lacked the attributes of later ones.
+        if (metrics := state.pop("_collection", None)) is not None and state.pop("_bare_name") is not None:
+            metrics = metrics["metric"]
+        self.__init__(metrics, 1, 0)  # type: ignore[misc]
+        vars(self).update(state, _rosters=_new_rosters())
 
     @property
     def members(self) -> dict[str, Member]:
@@ -65,9 +111,12 @@ class Intervals:
 
     def warm_up(self) -> None:
         """Call it on every rank, so that the first report does not block on creating a communicator."""
+        self._rosters, device = _new_rosters(), CPU
         for _, member in sorted(self.members.items()):
             if (route := member.route()) is not None and route.gather is None:
-                warm_up(route.group, member.metric.device)
+                warm_up(route.group, device := member.metric.device)
+        if self.ledger is not None and (route := self.metrics.route_of(self.ledger)) is not None:
+            warm_up(route.group, device)
 
     def close_restored(self) -> None:
         """Report an interval that had ended, but had not been reported, when the metrics were saved."""
@@ -75,12 +124,16 @@ class Intervals:
             self._may_hold_an_ended_interval = False
             self.close(self.opened_at)
 
-    def restart_clock(self) -> None:
+    def start_clock(self) -> None:
         """What has been counted so far, as before a resume, took none of the time to come."""
-        if self._token_source is not None:
-            member_for(self._token_source).claim_loaded_totals()
-            self._untimed_tokens = _count_on_this_rank(self._token_source)
+        if self._token_source is not None and (member := exact_member_of(self._token_source)) is not None:
+            self._token_counter = TokenCounter(member)
         self._opened_when = perf_counter()
+
+    def stop_clock(self) -> None:
+        if self._token_counter is not None:
+            self._token_counter.stop()
+            self._token_counter = None
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
@@ -91,37 +144,57 @@ class Intervals:
             self._opened_when = perf_counter() - elapsed
 
     def discard(self) -> None:
-        """Reset all members but the running ones."""
+        """Reset all but the running metrics."""
         for member in self.members.values():
             member.end_interval()
+        if self.ledger is not None:
+            self.ledger.clear()
 
     def close(self, step: int) -> None:
         """End the interval: start its one collective, and begin the next."""
-        source = self._token_source
-        reading = self.metrics.start_reading({} if source is None else {_TOKENS: self._timed_tokens(source)})
+        counter = self._token_counter
+        tokens = None if counter is None else counter.so_far()
+        extras = [] if counter is None or tokens is None else [(counter.member.route(), Snapshot([tokens]))]
+        reading = PendingReading(self.metrics, self.ledger, self._rosters, extras)
+        self.stop_clock()
         self.discard()
-        now = perf_counter()
-        self._in_flight.append(_InFlight(reading, step, step - self.opened_at, now - self._opened_when))
-        self.opened_at, self._opened_when, self._untimed_tokens = step, now, 0.0
+        opened_when = self._opened_when
+        self.start_clock()
+        self._in_flight.append(_InFlight(reading, tokens, step, step - self.opened_at, self._opened_when - opened_when))
+        self.opened_at = step
 
     def finished(self, wait_through: float = -1) -> Iterator[tuple[Report, Reading]]:
         """The reports that are ready, oldest first. It waits for those up to the step `wait_through`."""
         queue = self._in_flight
         while queue and (queue[0].step <= wait_through or len(queue) > MAX_IN_FLIGHT or _is_done(queue[0])):
-            pending, step, steps, seconds = queue.popleft()
-            reading = pending.read(self.warn)
-            if steps or reading.has_new_data:
-                tokens = reading.extras.get(_TOKENS)
-                speeds = (steps / seconds, None if tokens is None else tokens / seconds) if steps else (None, None)
-                yield self.report_of(reading, step, *speeds), reading
+            ended = queue.popleft()
+            reading = ended.reading.read(self.warn)
+            if ended.steps:
+                tokens = self._tokens_in(ended, reading)
+                speeds = ended.steps / ended.seconds, None if tokens is None else tokens / ended.seconds
+                yield self.report_of(reading, ended.step, *speeds), reading
+            elif reading.has_new_data:
+                yield self.report_of(reading, ended.step), reading
+
+    def _tokens_in(self, ended: _InFlight, reading: Reading) -> float | None:
+        if ended.tokens is not None:
+            with ended.reading.pending.beside_training():
+                return float(ended.tokens.tensor)
+        if (name := self._logged_tokens) is not None and name not in reading.logged_counts:
+            self.warn(
+                "tokens",
+                f"`tokens` names {name!r}, which is none of the metrics {list(self.members)!r:.200} and has not been "
+                "logged as a mean. So the report has no tokens per second.",
+            )
+        return None if name is None else reading.logged_counts.get(name)
 
     def report_of(self, reading: Reading, step: int, pace: float | None = None, tokens: float | None = None) -> Report:
         if not reading.has_any_data:
             self.warn(
                 Reading,
-                f"The report of {list(reading.values)!r:.200} at step {step} has no data. Update the metrics before "
-                "each step is counted. If only some ranks have data, as the last stage of a pipeline does, the "
-                "metrics' `process_group` must span those and rank 0.",
+                f"The report of {list(reading.values)!r:.200} at step {step} has no data. Log values or update the "
+                "metrics before each step is counted. If only some ranks have data, as the last stage of a pipeline "
+                "does, the metrics' `process_group` must span those and rank 0.",
             )
         return Report(
             step=step,
@@ -133,15 +206,25 @@ class Intervals:
 
     def wait_briefly(self) -> None:
         """Give the reports that have been started a moment to arrive. It starts no collective."""
-        deadline = monotonic() + GRACE_SECONDS
-        while not all(map(_is_done, self._in_flight)) and monotonic() < deadline:
-            sleep(0.005)
+        poll(lambda: all(map(_is_done, self._in_flight)), monotonic() + GRACE_SECONDS)
 
-    def _member_that_counts(self, tokens: str) -> Metric:
-        members = self.members
-        known = {**self.metrics.members_by_full_name, **members}
-        if not isinstance(tokens, str) or (member := known.get(tokens)) is None:
-            raise ValueError(f"`tokens` must name one of the metrics {list(members)}, got {describe(tokens)}.")
+    def leave(self) -> None:
+        """Call it on every rank after the last report.
+
+        New keys travel through the store, and the process that hosts that must not end before all have read them.
+        """
+        routes = {key: member.route() for key, member in member_set_of(self.metrics.collection).members.items()}
+        of_ledger = None if self.ledger is None else self.metrics.route_of(self.ledger)
+        with_letters = [routes.get(key, of_ledger) for key, roster in self._rosters.items() if roster.has_learnt]
+        for route in dict.fromkeys(filter(None, with_letters)):
+            leave(ranks_of(route.group), Agenda("The last report"))
+
+    def _member_that_counts(self, tokens: str) -> Metric | None:
+        """None for a name that is yet to be logged."""
+        if not isinstance(tokens, str):
+            raise ValueError(f"`tokens` must name one of the metrics or a logged mean, got {describe(tokens)}.")
+        if (member := {**self.metrics.members_by_full_name, **self.members}.get(tokens)) is None:
+            return None
         if not member.counts_an_interval:
             raise ValueError(
                 f"`tokens` names {tokens!r}, a {type(member.metric).__name__}, whose count is not that of one "
@@ -149,26 +232,10 @@ class Intervals:
             )
         return member.metric
 
-    def _timed_tokens(self, source: Metric) -> Member:
-        """This rank's count as a metric that takes the same route, so that it travels in the same collective."""
-        count = Total(
-            name=_TOKENS,
-            process_group=source.process_group,
-            sync_on_compute=source.sync_on_compute,
-            dist_sync_fn=source.dist_sync_fn,
-            distributed_available_fn=source.distributed_available_fn,
-            check_ranks=False,
-        )
-        count.update(_count_on_this_rank(source))
-        count.update(-self._untimed_tokens)
-        return member_for(count)
+
+def _new_rosters() -> dict[Any, Roster]:
+    return defaultdict(partial(Roster, lag=MAX_IN_FLIGHT))
 
 
 def _is_done(report: _InFlight) -> bool:
     return report.reading.pending.done()
-
-
-def _count_on_this_rank(metric: Metric) -> Tensor:
-    count = metric.metric_state["count"]
-    assert isinstance(count, Tensor)
-    return count.sum()

@@ -19,15 +19,26 @@ if _log.level == logging.NOTSET:
     _log.setLevel(logging.INFO)
 
 
+# A program may have closed standard error, or put anything in its place. Training must go on all the same.
+_BROKEN_STREAM: Final = (AttributeError, OSError, ValueError)
+
+
+def is_on_a_terminal() -> bool:
+    with suppress(*_BROKEN_STREAM):
+        return sys.stderr.isatty()
+    return False
+
+
 def log_line(fields: list[str]) -> None:
     line = SEPARATOR.join(fields)
     # Any progress bar steps aside, or the line would be glued to its end.
-    with tqdm.external_write_mode(sys.stderr, nolock=True):
+    with suppress(*_BROKEN_STREAM), tqdm.external_write_mode(sys.stderr, nolock=True):
         # A handler of our own would double each line for a user who sets up logging, and the last resort drops INFO.
         if _log.hasHandlers():
             _log.info("%s", line)
         elif _log.isEnabledFor(logging.INFO):
-            print(line, file=sys.stderr, flush=True)
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()
 
 
 class TerminalLine:
@@ -41,7 +52,8 @@ class TerminalLine:
         text = _fitted(line, width)
         has_bar = 0 < step <= (bar.total or 0) and width - disp_len(text) >= _NARROWEST_BAR
         bar.ncols, bar.n, bar.bar_format = width, step, "{desc} |{bar}|" if has_bar else "{desc}"
-        bar.set_description_str(text)
+        with suppress(*_BROKEN_STREAM):
+            bar.set_description_str(text)
 
     def close(self) -> None:
         self._bar.close()
@@ -66,7 +78,7 @@ def _fitted(line: Line, width: int) -> str:
 def _width() -> int:
     # A terminal that nobody has sized has 0 columns, and an IDE's console may have no size at all.
     columns = 0
-    with suppress(OSError):
+    with suppress(*_BROKEN_STREAM):
         columns = os.get_terminal_size(sys.stderr.fileno()).columns
     # Writing into the last column would wrap on some.
     return (columns or 80) - 1

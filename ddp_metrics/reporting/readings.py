@@ -1,23 +1,28 @@
-"""Takes one report's values from some metrics: starts their reduction, and later reads it."""
+"""Takes one report's values from some metrics and a ledger: starts their reduction, and later reads it."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import isnan, nan
 from numbers import Real
 from typing import Any, Final, NamedTuple
 
-import numpy as np
 import torchmetrics
+from torch import Tensor
 from torchmetrics import Metric
 
 from ddp_metrics.core.adapters import member_for
 from ddp_metrics.core.collection import MetricCollection, flattened, full_name, member_set_of
-from ddp_metrics.core.member import Member
-from ddp_metrics.core.member_set import PendingValues
+from ddp_metrics.core.member import Member, route_through
+from ddp_metrics.core.reduction import ForReport
+from ddp_metrics.core.results import Snapshot, map_tensors
 from ddp_metrics.inputs import describe
-from ddp_metrics.reporting.guarded_member import GuardedMember
-from ddp_metrics.reporting.report import flat_values
-from ddp_metrics.sync.groups import global_rank
+from ddp_metrics.ledger.ledger import Ledger
+from ddp_metrics.ledger.sheet import Sheet
+from ddp_metrics.reporting.report import add_results, flat_values
+from ddp_metrics.state.keyed_part import Roster
+from ddp_metrics.sync.payload import Route
+
+# Pickles of 0.1.0 and 0.2.0 look for `WarnOnce` and `Reading` in this module.
+from ddp_metrics.warn_once import WarnOnce
 
 _BARE: Final = "metric"
 
@@ -29,19 +34,20 @@ class Reading(NamedTuple):
     with_data: dict[str, float]
     """The same, less the members and groups that had no data."""
     scalar_names: set[str]
-    """Those that are a member's whole result, and not a part of a dict or a vector."""
+    """Those that are a whole result, and not a part of a dict or a vector, nor a group."""
     has_new_data: bool
-    """Whether a member that is reset with each report had any."""
+    """Whether anything that starts anew with each report had any."""
     has_any_data: bool
-    extras: dict[str, Any]
+    logged_counts: dict[str, float]
+    """The weight of each logged mean."""
 
 
 class ReportedMetrics:
-    """A collection, or one metric that goes by its own name."""
+    """A collection, one metric that goes by its own name, or none."""
 
-    def __init__(self, metrics: Metric | MetricCollection) -> None:
-        if isinstance(metrics, MetricCollection):
-            self._collection, self._bare_name = metrics, None
+    def __init__(self, metrics: Metric | MetricCollection | None) -> None:
+        if metrics is None or isinstance(metrics, MetricCollection):
+            self._collection, self._bare_name = MetricCollection({}) if metrics is None else metrics, None
         elif isinstance(metrics, Metric):
             self._bare_name = member_for(metrics).given_name or type(metrics).__name__
             self._collection = MetricCollection({_BARE: metrics}, name=self._bare_name)
@@ -54,6 +60,10 @@ class ReportedMetrics:
             raise TypeError(f"`metrics` must be a metric or a ddp_metrics.MetricCollection, got {describe(metrics)}.")
 
     @property
+    def collection(self) -> MetricCollection:
+        return self._collection
+
+    @property
     def members(self) -> dict[str, Member]:
         members = dict(member_set_of(self._collection).members)
         return members if self._bare_name is None else {self._bare_name: members[_BARE]}
@@ -62,73 +72,106 @@ class ReportedMetrics:
     def members_by_full_name(self) -> dict[str, Member]:
         return {full_name(self._collection, key): member for key, member in self.members.items()}
 
-    def start_reading(self, extras: Mapping[str, Member], *, checks_ranks: bool = False) -> "PendingReading":
-        """Every rank must call it. `extras` travel in the same collective."""
-        member_set = member_set_of(self._collection)
-        guards = {key: GuardedMember(each) for key, each in member_set.members.items() if each.data_in is None}
-        together = member_set._replace(members={**member_set.members, **guards, **extras})
-        return PendingReading(self, dict(member_set.members), guards, together.values_later(checks_ranks=checks_ranks))
+    def __contains__(self, name: object) -> bool:
+        """Whether a member is reported under this name."""
+        return name in self.members_by_full_name
+
+    def route_of(self, ledger: Ledger) -> Route | None:
+        """Logged values span all ranks. But metrics that all keep to their rank may be reported by one rank alone."""
+        members = self.members.values()
+        if members and not ledger and all(member.route() is None for member in members):
+            return None
+        route = route_through(None, None)
+        return None if route is None or route.group.size() == 1 else route
 
     def name_of(self, key: str) -> str:
         return full_name(self._collection, key) if self._bare_name is None else self._bare_name
 
-    def flat(self, by_key: Mapping[str, Any]) -> dict[str, float]:
-        named = flattened(self._collection, by_key) if self._bare_name is None else {self._bare_name: by_key[_BARE]}
-        return flat_values(named)
-
-
-class PendingReading(NamedTuple):
-    metrics: ReportedMetrics
-    members: dict[str, Member]
-    guards: dict[str, GuardedMember]
-    pending: PendingValues
-
-    def read(self, warn: "WarnOnce") -> Reading:
-        """Wait for the reduction, but not for later work on the GPU."""
-        results, data = self.pending.wait_on_host(), self.pending.data_on_host()
-        idle = {key for key in self.members if not any(flat_values({key: data[key]}).values())}
-        for key, guard in self.guards.items():
-            if guard.failure is not None and key not in idle:
-                name = self.metrics.name_of(key)
-                warn(name, f"The metric {name!r} cannot be computed, so it is reported as NaN. {guard.failure}")
-        # With no data, a stock metric may well give 0. A running one keeps its value.
-        for key in idle:
-            results[key] = results[key] if self.members[key].spans_reports else _filled(results[key], nan)
-        has_data = self.metrics.flat(
-            {
-                key: _filled(results[key], data[key]) if isinstance(data[key], bool) else data[key]
-                for key in self.members
-            }
+    def flat(self, key: str, result: Any) -> dict[str, float]:
+        """One member's result under the names that it is reported by."""
+        return flat_values(
+            flattened(self._collection, {key: result}) if self._bare_name is None else {self._bare_name: result}
         )
-        values = self.metrics.flat(results)
+
+
+class PendingReading:
+    """Creating it starts the reduction, so every rank must.
+
+    Args:
+        metrics: The metrics to read.
+        ledger: The logged values to read with them, if any.
+        rosters: With these, no rank waits for another. They go by a member's key, or by the index of a sheet's part.
+        extras: More snapshots to reduce in the same collectives.
+    """
+
+    def __init__(
+        self,
+        metrics: ReportedMetrics,
+        ledger: Ledger | None,
+        rosters: Mapping[Any, Roster] | None = None,
+        extras: Sequence[tuple[Route | None, Snapshot]] = (),
+    ) -> None:
+        member_set = member_set_of(metrics.collection)
+        self._metrics, self._members, self._may_wait = metrics, dict(member_set.members), rosters is None
+        self._logged: tuple[Ledger, Sheet, Route | None] | None = None
+        if ledger is not None:
+            self._logged = _, sheet, route = ledger, ledger.sheet(), metrics.route_of(ledger)
+            if rosters is not None and route is not None:
+                for index, part in enumerate(sheet.parts):
+                    part.travel_by(rosters[index])
+            extras = [*extras, (route, sheet.snapshot)]
+        self.pending = member_set.values_later(ForReport(extras, rosters), blocks=self._may_wait)
+
+    def read(self, warn: WarnOnce) -> Reading:
+        """Wait for the reduction, but not for later work on the GPU."""
+        with self.pending.beside_training():
+            results = {key: map_tensors(each, Tensor.tolist) for key, each in self.pending.values().items()}
+            data = self.pending.which_have_data()
+            logged = None
+            if self._logged is not None:
+                ledger, sheet, route = self._logged
+                logged = ledger.values_in(sheet, route, may_wait=self._may_wait)
+        values: dict[str, float] = {}
+        without_data: set[str] = set()
+        busy = [key for key in self._members if self._add_member(key, results[key], data[key], values, without_data)]
+        for key, error in self.pending.failures.items():
+            if key in busy:
+                name = self._metrics.name_of(key)
+                cause = f"{type(error).__name__}: {error}"
+                warn(name, f"The metric {name!r} cannot be computed, so it is reported as NaN. {cause}")
+        scalar_names = {self._metrics.name_of(key) for key in self._members if isinstance(results[key], Real)}
+        has_logged = logged is not None and bool(logged.values or logged.left_out)
+        if logged is not None:
+            add_results(values, "of `log`", logged.values)
+            scalar_names |= logged.ungrouped
+            for name in logged.left_out:
+                warn(
+                    ("transform", name),
+                    f"{name!r} is left out of the report, because some ranks have never logged it and so lack its "
+                    "`transform`. Log it on every rank, with weight 0 where there is no data.",
+                )
         return Reading(
             values,
-            {name: value for name, value in values.items() if not isnan(value) or has_data.get(name, True)},
-            {self.metrics.name_of(key) for key in self.members if isinstance(results[key], Real)},
-            any(not member.spans_reports and key not in idle for key, member in self.members.items()),
-            len(idle) < len(self.members),
-            {key: each for key, each in results.items() if key not in self.members},
+            {name: value for name, value in values.items() if name not in without_data}
+            if without_data
+            else values.copy(),
+            scalar_names,
+            has_logged or any(not self._members[key].spans_reports for key in busy),
+            has_logged or bool(busy),
+            {} if logged is None else logged.counts,
         )
 
-
-def _filled(result: Any, number: float) -> Any:
-    """The same dicts and lists, with `number` for every number."""
-    if isinstance(result, Mapping):
-        return {key: _filled(each, number) for key, each in result.items()}
-    if isinstance(result, np.ndarray):
-        return _filled(result.tolist(), number)
-    if isinstance(result, (list, tuple)):
-        return [_filled(each, number) for each in result]
-    return number if isinstance(result, Real) else result
-
-
-class WarnOnce:
-    """Warns on global rank 0, once for each subject."""
-
-    def __init__(self) -> None:
-        self._subjects: set[object] = set()
-
-    def __call__(self, subject: object, message: str) -> None:
-        if subject not in self._subjects and global_rank() == 0:
-            self._subjects.add(subject)
-            warnings.warn(message, stacklevel=2)
+    def _add_member(self, key: str, result: Any, data: Any, values: dict[str, float], without_data: set[str]) -> bool:
+        """Returns whether the member had any data. `data` says so for the whole result, or for each of its parts."""
+        numbers = self._metrics.flat(key, result)
+        parts_with_data = {} if isinstance(data, bool) else self._metrics.flat(key, data)
+        has_data = data is True or any(parts_with_data.values())
+        # With no data, a stock metric may well give 0. A running one keeps its value.
+        if not has_data and not self._members[key].spans_reports:
+            numbers = dict.fromkeys(numbers, nan)
+        if data is not True:
+            without_data.update(
+                name for name, number in numbers.items() if isnan(number) and not parts_with_data.get(name, has_data)
+            )
+        add_results(values, self._metrics.name_of(key), numbers)
+        return has_data

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Real
 
 import numpy as np
@@ -35,19 +36,31 @@ class Report:
 def flat_values(results: Mapping[str, object]) -> dict[str, float]:
     """One float for each name. The parts of a dict or a vector become ``name/key`` and ``name/0``."""
     flat: dict[str, float] = {}
-    owners: dict[str, str] = {}
     for name, result in results.items():
-        value = result.tolist() if isinstance(result, (Tensor, np.ndarray)) else result
-        if isinstance(value, (Mapping, list, tuple)):
-            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-            found = flat_values({f"{name}/{key}": part for key, part in parts})
-        else:
-            found = {name: float(value)} if isinstance(value, Real) else {}
-        if clashes := found.keys() & owners.keys():
-            clash = min(clashes)
-            raise ValueError(
-                f"The results {owners[clash]!r} and {name!r} would both be reported as {clash!r}. Rename one."
-            )
-        flat.update(found)
-        owners.update(dict.fromkeys(found, name))
+        add_results(flat, name, numbers_in(name, result))
     return flat
+
+
+def add_results(flat: dict[str, float], name: str, numbers: Mapping[str, float]) -> None:
+    if not flat.keys().isdisjoint(numbers.keys()):
+        clash = min(flat.keys() & numbers.keys())
+        raise ValueError(f"The result {name!r} and another would both be reported as {clash!r}. Rename one.")
+    flat.update(numbers)
+
+
+def numbers_in(name: str, result: object) -> dict[str, float]:
+    """The floats of one result, by their names."""
+    value = result.tolist() if isinstance(result, (Tensor, np.ndarray)) else result
+    if isinstance(value, (list, tuple)):
+        # A row of a large matrix is taken whole.
+        if set(map(type, value)) <= {float, int}:
+            return dict(zip(map(f"{name}/".__add__, _places(len(value))), map(float, value), strict=True))
+        return flat_values({f"{name}/{index}": part for index, part in enumerate(value)})
+    if isinstance(value, Mapping):
+        return flat_values({f"{name}/{key}": part for key, part in value.items()})
+    return {name: float(value)} if isinstance(value, Real) else {}
+
+
+@lru_cache(maxsize=1)
+def _places(length: int) -> list[str]:
+    return list(map(str, range(length)))

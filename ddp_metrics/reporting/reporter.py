@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
+from torch import Tensor
+from torch.compiler import is_compiling
 from torchmetrics import Metric
 
 from ddp_metrics.core.collection import MetricCollection
-from ddp_metrics.inputs import describe, whole_number
+from ddp_metrics.core.reduction import uncompiled
+from ddp_metrics.inputs import Value, describe, whole_number
+from ddp_metrics.ledger.ledger import Ledger
 from ddp_metrics.reporting.formatting import line_of
 from ddp_metrics.reporting.intervals import Intervals
-from ddp_metrics.reporting.output import TerminalLine, log_line
-from ddp_metrics.reporting.readings import Reading, ReportedMetrics
+from ddp_metrics.reporting.output import TerminalLine, is_on_a_terminal, log_line
+from ddp_metrics.reporting.readings import PendingReading, Reading, ReportedMetrics
 from ddp_metrics.reporting.report import Report
 from ddp_metrics.reporting.wildcards import checked_wildcards, matching
 from ddp_metrics.sync.errors import SyncError
@@ -31,38 +34,34 @@ MAX_LAG: Final = 10
 
 
 class Reporter:
-    """Every `every` optimizer steps, and for the remainder on exit, reports `metrics` over all ranks without blocking.
+    """Every `every` optimizer steps, and for the remainder on exit, reports values over all ranks without blocking.
 
-    Use it on every rank. Global rank 0 shows one line on a terminal, and otherwise logs one for each report. A report
-    resets the metrics, except the running ones: `WindowedMean`, `MovingAverage` and `Total`.
+    The values are what `log` was given since the last report, and those of `metrics`. Use it on every rank. Global
+    rank 0 shows one line on a terminal, and otherwise logs one for each report. A report resets the metrics, except the
+    running ones: `WindowedMean`, `MovingAverage` and `Total`.
 
     Args:
-        metrics: A metric or a `MetricCollection`.
+        metrics: A metric or a `MetricCollection`, if there are any.
         every: Optimizer steps between reports.
         total: The run's optimizer steps; see `optimizer_steps`.
         start: The step that the run resumes from.
-        tokens: The member whose count is a number of tokens, for tokens per second.
+        tokens: The logged mean or the member whose count is a number of tokens, for tokens per second.
         writer: A TensorBoard `SummaryWriter`, or a function `write(values, step)` such as `mlflow.log_metrics`. Global
             rank 0's gets each report as soon as it is there.
         on_report: Called with each `Report`, on every rank at the same step, at most `every` or 10 steps after it.
         show: Wildcards that choose the values in the line, and their order. By default it has all, the scalars first.
 
-    >>> from ddp_metrics import MeanLoss
-    >>> loss = MeanLoss(name="loss")
-    >>> with Reporter(loss, every=2, on_report=lambda report: print(report.step, report.values)) as reporter:
-    ...     for batch_loss in (1.0, 3.0, 4.0):
-    ...         loss.update(batch_loss)
+    >>> with Reporter(every=2, on_report=lambda report: print(report.step, report.values)) as reporter:
+    ...     for loss in (1.0, 3.0, 4.0):
+    ...         reporter.log("loss", loss)
     ...         reporter.step()
     2 {'loss': 2.0}
     3 {'loss': 4.0}
     """
 
-    # For one that release 0.1.0 has pickled.
-    _patterns: list[str] | None = None
-
     def __init__(
         self,
-        metrics: Metric | MetricCollection,
+        metrics: Metric | MetricCollection | None = None,
         *,
         every: int,
         total: int | None = None,
@@ -81,11 +80,20 @@ class Reporter:
             raise TypeError(f"`on_report` must be a function or None, got {describe(on_report)}.")
         self._patterns = None if show is None else checked_wildcards(show, "show")
         self._intervals = Intervals(metrics, every, self._step, tokens)
+        self._ledger = self._intervals.ledger = Ledger(self._intervals.metrics)
+        """Where `log` goes: training's ledger, or that of the evaluation under way."""
         self._writer, self._on_report, self._lag = writer, on_report, min(every, MAX_LAG)
         self._terminal: TerminalLine | None = None
+        self._unwritten: deque[tuple[Report, Reading]] = deque()
         self._undelivered: deque[Report] = deque()
         self._is_open = False
         self._busy_at = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases pickled one without these.
+        vars(self).update({"_patterns": None, "_unwritten": deque(), **state})
+        if "_ledger" not in state:
+            self._ledger = self._intervals.ledger = Ledger(self._intervals.metrics)
 
     def __enter__(self) -> Self:
         if self._is_open:
@@ -93,10 +101,44 @@ class Reporter:
         self._intervals.warm_up()
         self._intervals.close_restored()
         self._is_open = True
-        if global_rank() == 0 and sys.stderr.isatty():
+        if global_rank() == 0 and is_on_a_terminal():
             self._terminal = TerminalLine(self._step, self._total)
-        self._intervals.restart_clock()
+        self._intervals.start_clock()
         return self
+
+    def log(
+        self,
+        name: str,
+        value: Value,
+        weight: Value | None = None,
+        *,
+        reduce_fx: str | Callable[..., Any] = "mean",
+        transform: Callable[[Tensor], Any] | None = None,
+        group: str | Sequence[str] | None = None,
+    ) -> None:
+        """Add to a value of the next report, or inside `evaluating` of that evaluation's. It waits for nothing.
+
+        A name needs no declaring, and may be logged on some ranks or at some steps only. It spans all ranks, so log a
+        value that several ranks share on one of them, or with weight 0 on the others.
+
+        Args:
+            name: The key.
+            value: A number, or a tensor with any number of them.
+            weight: What a mean is over, such as its number of tokens; or a mask or weights for many values. With
+                none, each element weighs 1.
+            reduce_fx: "mean", "sum", "max" or "min", over all calls and ranks.
+            transform: A function applied last, to the reduced value, such as `torch.exp` for a perplexity.
+            group: A name, or a list with a name for each row of `value`. Each is reported as ``name/group``.
+
+        >>> with Reporter(every=1, writer=print) as reporter:
+        ...     reporter.log("loss", [1.0, 2.0, 6.0], weight=[3, 1, 1], group=["code", "web", "code"])
+        ...     reporter.step()
+        {'loss/code': 2.25, 'loss/web': 2.0} 1
+        """
+        if is_compiling():
+            uncompiled(lambda: self._ledger.log(name, value, weight, reduce_fx, transform, group))
+        else:
+            self._ledger.log(name, value, weight, reduce_fx, transform, group)
 
     def step(self, number: int | None = None) -> None:
         """Call it after each optimizer step, or at any time with the framework's own count of them."""
@@ -112,11 +154,12 @@ class Reporter:
             self._step = number
 
     @contextmanager
-    def evaluating(self, metrics: Metric | MetricCollection) -> Iterator[None]:
-        """Stop the clock for an evaluation. At the block's end, report `metrics` at the current step and reset them.
+    def evaluating(self, metrics: Metric | MetricCollection | None = None) -> Iterator[None]:
+        """Stop the clock for an evaluation. At the block's end, report it at the current step.
 
-        Use it on every rank. Only the updates inside the block count. The report has reached the line, the writer and
-        `on_report` when the block is left, and `metrics.last_computed` has its values.
+        Use it on every rank. Only what is logged or updated inside the block counts, and `metrics` are reset before
+        and after. The report has reached the line, the writer and `on_report` when the block is left, and
+        `metrics.last_computed` has its values.
 
         Args:
             metrics: A metric or a `MetricCollection`, with other names than those of training.
@@ -138,16 +181,25 @@ class Reporter:
         self._show(wait_through=inf)
         with intervals.clock_stopped():
             # A clone of training's metrics holds whatever they had counted or loaded by then.
-            metrics.reset()
+            reset = evaluated.collection.reset
+            reset()
+            outer, self._ledger = self._ledger, Ledger(evaluated)
             try:
                 yield
-                reading = evaluated.start_reading({}, checks_ranks=True).read(intervals.warn)
+                reading = PendingReading(evaluated, self._ledger).read(intervals.warn)
             finally:
-                metrics.reset()
+                self._ledger = outer
+                reset()
+            of_training = {*intervals.metrics.members_by_full_name, *outer.keys}
+            self._warn_of_shared_names(sorted(reading.values.keys() & of_training))
             # Wildcards that were written for training's names would leave this line empty.
             patterns = None if self._patterns and not matching(reading.values, self._patterns) else self._patterns
-            self._send(intervals.report_of(reading, self._step), reading, patterns, terminal=None)
-            self._deliver(through=inf)
+            report = intervals.report_of(reading, self._step)
+            self._undelivered += [report] * (self._on_report is not None)
+            try:
+                self._write(report, reading, patterns, terminal=None)
+            finally:
+                self._deliver(through=inf)
 
     def _check_apart_from_training(self, evaluated: ReportedMetrics) -> None:
         training = self._intervals.metrics.members_by_full_name
@@ -158,20 +210,26 @@ class Reporter:
                     f"The metric {name!r} is one of training's, so their data would be mixed. Evaluate with a "
                     '`clone()`, such as `metrics.clone(prefix="val/")`.'
                 )
-            if name in training:
-                self._intervals.warn(
-                    ("shared name", name),
-                    f"Training and evaluation both report a {name!r}, so a tracker draws them as one curve. Give the "
-                    'evaluation\'s another `name`, or a `prefix` such as "val/".',
-                )
+        self._warn_of_shared_names(sorted(evaluated.members_by_full_name.keys() & training.keys()))
+
+    def _warn_of_shared_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._intervals.warn(
+                ("shared name", name),
+                f"Training and evaluation both report a {name!r}, so a tracker draws them as one curve. Give the "
+                'evaluation\'s another `name`, or a `prefix` such as "val/".',
+            )
 
     def __exit__(self, error_type: object, *_: object) -> None:
         try:
             if error_type is None:
                 if self._step > self._intervals.opened_at:
                     self._intervals.close(self._step)
-                self._show(wait_through=inf)
-                self._deliver(through=inf)
+                try:
+                    self._show(wait_through=inf)
+                    self._intervals.leave()
+                finally:
+                    self._deliver(through=inf)
             else:
                 # The other ranks may be gone: start nothing, and leave the first error in view.
                 with suppress(SyncError):
@@ -179,6 +237,7 @@ class Reporter:
                     self._show()
         finally:
             self._is_open, self._busy_at = False, 0
+            self._intervals.stop_clock()
             if self._terminal is not None:
                 self._terminal.close()
                 self._terminal = None
@@ -194,17 +253,33 @@ class Reporter:
         self._step, intervals = step, self._intervals
         if step >= intervals.due_at:
             intervals.close(step)
-        self._show(wait_through=-1 if self._on_report is None else step - self._lag)
-        self._deliver(through=step if rank_and_size(None)[1] == 1 else step - self._lag)
-        self._busy_at = intervals.due_at if intervals.is_idle and not self._undelivered else step + 1
+        self._busy_at = step + 1
+        try:
+            self._show(wait_through=-1 if self._on_report is None else step - self._lag)
+        finally:
+            # Also if the writer has raised, or rank 0 would run `on_report` a step later than the others.
+            self._deliver(through=step if rank_and_size(None)[1] == 1 else step - self._lag)
+        if intervals.is_idle and not self._undelivered:
+            self._busy_at = intervals.due_at
 
     def _show(self, wait_through: float = -1) -> None:
-        for report, reading in self._intervals.finished(wait_through):
-            self._send(report, reading, self._patterns, self._terminal)
+        # All are read before any is written, since the writer may raise.
+        try:
+            for report, reading in self._intervals.finished(wait_through):
+                self._unwritten.append((report, reading))
+                self._undelivered += [report] * (self._on_report is not None)
+        finally:
+            while self._unwritten:
+                report, reading = self._unwritten.popleft()
+                self._warn_if_nothing_is_shown(reading)
+                self._write(report, reading, self._patterns, self._terminal)
 
-    def _send(self, report: Report, reading: Reading, show: list[str] | None, terminal: TerminalLine | None) -> None:
-        if self._on_report is not None:
-            self._undelivered.append(report)
+    def _warn_if_nothing_is_shown(self, reading: Reading) -> None:
+        warn, patterns = self._intervals.warn, self._patterns
+        if patterns and reading.values and "show" not in warn and not matching(reading.values, patterns):
+            warn("show", f"`show={patterns!r}` matches none of the values, such as {list(reading.values)[:5]!r}.")
+
+    def _write(self, report: Report, reading: Reading, show: list[str] | None, terminal: TerminalLine | None) -> None:
         if not report.is_main:
             return
         line = line_of(report, reading, self._total, show)

@@ -31,7 +31,7 @@ class UpdateLog:
         self.gate: Callable[[], None] | None = None
         """Runs before each update, and may refuse it."""
         self._guard: Callable[[], None] | None = None
-        self._watcher: Callable[[], None] | None = None
+        self.watcher: Callable[[], None] | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -47,16 +47,16 @@ class UpdateLog:
 
     def set_gate(self, guard: Callable[[], None] | None) -> None:
         self._guard = guard
-        self.gate, PLACEMENT.token = guard if self._watcher is None else self._guard_and_watch, None
+        self.gate, PLACEMENT.token = guard if self.watcher is None else self._guard_and_watch, None
 
     def set_watcher(self, watcher: Callable[[], None] | None) -> None:
         """It runs before each update that the guard lets through."""
-        if watcher != self._watcher:
-            self._watcher = watcher
+        if watcher != self.watcher:
+            self.watcher = watcher
             self.set_gate(self._guard)
 
     def _guard_and_watch(self) -> None:
-        for each in (self._guard, self._watcher):
+        for each in (self._guard, self.watcher):
             if each is not None:
                 each()
 

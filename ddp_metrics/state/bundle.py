@@ -24,6 +24,7 @@ class Bundle:
         self._tallies = tallies
         self._logs = [each.log for each in tallies]
         self._token: object = False
+        self._has_gates = False
         self._adding_rows: list[memoryview[float]] | None = None
         self._other_tallies: list[Tally] = []
         self._launch: Callable[[Any, Any], bool] | None = None
@@ -31,8 +32,10 @@ class Bundle:
     def add(self, value: Any, weight: Any = None) -> None:
         """Check the user's arguments, and add them."""
         if not is_compiling():
-            if self._token is not PLACEMENT.token:
-                self._find_shortcuts()
+            if self._has_gates or self._token is not PLACEMENT.token:
+                self._pass_gates()
+                if self._token is not PLACEMENT.token:
+                    self._find_shortcuts()
             if (adding_rows := self._adding_rows) is not None:
                 number = value.item() if type(value) is Tensor and value.is_cpu and value.numel() == 1 else value
                 count = weight.item() if type(weight) is Tensor and weight.is_cpu and weight.numel() == 1 else weight
@@ -58,17 +61,22 @@ class Bundle:
     def prepare(self, value: Any, weight: Any = None) -> "Addition":
         """Check the user's arguments, and change nothing."""
         checked_value, checked_weight = weighted(value, weight)
+        self._pass_gates()
+        return Addition(self._tallies, checked_value, checked_weight)
+
+    def _pass_gates(self) -> None:
+        """A gate may be passed twice for one update."""
         for log in self._logs:
             if log.gate is not None:
                 log.gate()
-        return Addition(self._tallies, checked_value, checked_weight)
 
     def _find_shortcuts(self) -> None:
         if PLACEMENT.token is None:
             PLACEMENT.token = object()
         self._adding_rows = self._launch = None
         tallies, first = self._tallies, self._tallies[0]
-        if all(each.log.gate is None and not each.is_from_trace and each.device == first.device for each in tallies):
+        self._has_gates = any(log.gate is not None for log in self._logs)
+        if all(not each.is_from_trace and each.device == first.device for each in tallies):
             if all(each.cells is not None for each in tallies):
                 self._other_tallies = [each for each in tallies if each.keep != 1 or each.has_peak]
                 self._adding_rows = [

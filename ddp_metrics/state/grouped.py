@@ -114,6 +114,9 @@ class GroupedTally(Tally):
         ids = integer_tensor(group, "group")
         if ids.numel() == 1 and (ids.ndim == 0 or shape.numel() == 1):
             return ids.reshape(())
+        if ids.ndim == 1 and ids.shape == shape[:1]:
+            # One id for each sample, as with a list of names.
+            return ids.view(ids.shape + (1,) * (len(shape) - 1))
         require_fit(ids, "group", shape)
         return ids
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from copy import copy
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, Final
 
@@ -13,49 +12,37 @@ from torch.compiler import is_compiling
 
 from ddp_metrics.inputs import Operand, amount, describe, weighted
 from ddp_metrics.kernels import cpu
-from ddp_metrics.kernels.devices import CPU, transfer, widen
+from ddp_metrics.kernels.devices import CPU, widen
 from ddp_metrics.kernels.dispatch import accumulate_each, accumulate_rows
 from ddp_metrics.kernels.reference import Mode
 from ddp_metrics.kernels.rows import KEEP, ROW, SETTINGS, STEP, TOTAL
-from ddp_metrics.state.parts import Keys, Part
+from ddp_metrics.state.keyed_part import KeyedPart, Roster, indices_on
+from ddp_metrics.state.parts import Keys, Packed, Part
 from ddp_metrics.state.tally import FIELDS, NO_SUM_OF_UPDATES, Commit, RowsPart, Tally
 
 MAX_KEYS: Final = 10_000
 
 
-def _indices(numbers: Sequence[int], device: torch.device) -> Tensor:
-    return transfer(torch.tensor(numbers, dtype=torch.int64, device=CPU), device)
-
-
-class _KeyedPart(RowsPart):
-    """A row for each of some sorted keys."""
-
-    needs_meeting = True
-
-    def __init__(self, rows: Tensor, keys: list[str]) -> None:
-        super().__init__(rows)
-        self._keys = keys
+class _MeansPart(KeyedPart):
+    """The three fields of each of some sorted keys."""
 
     @property
     def keys(self) -> list[str]:
-        return self._keys
+        return self.names
 
-    def notes(self) -> list[str]:
-        return self._keys
+    def travel_by(self, roster: Roster) -> None:
+        # The roster also has keys of earlier reports. One more column tells which ones any rank has had since.
+        super().travel_by(roster)
+        self.rows = torch.nn.functional.pad(self.rows, (0, 1), value=1.0)
 
-    def agree(self, notes: list[str]) -> None:
-        if notes != self._keys:
-            row_of = {key: row for row, key in enumerate(self._keys, 1)}
-            with_blank = torch.cat([self.rows.new_zeros(1, 3), self.rows])
-            self.rows = with_blank.index_select(0, _indices([row_of.get(key, 0) for key in notes], self.rows.device))
-            self._keys = notes
+    def unpack(self, packed: Packed) -> None:
+        super().unpack(packed)
+        if self.rows.shape[1] > len(FIELDS):
+            seen = sorted(key for key, ranks in zip(self.names, self.rows[:, -1].tolist(), strict=True) if ranks)
+            self.names, self.rows = seen, self._rows_of(seen)[:, :-1]
 
-    def absorb(self, other: Any) -> None:
-        union = sorted({*self._keys, *other.keys})
-        other = copy(other)
-        self.agree(union)
-        other.agree(union)
-        super().absorb(other)
+    def values(self) -> dict[str, Any]:
+        return RowsPart(self.rows).values()
 
 
 class KeyedTally(Tally):
@@ -115,7 +102,7 @@ class KeyedTally(Tally):
             )
         self.settle()
         column = self.data.view(-1, ROW)[:, TOTAL.start + FIELDS.index(name)]
-        column.index_copy_(0, _indices([self._row_of[key] for key in sorted(self._seen)], self.device), incoming)
+        column.index_copy_(0, indices_on(self.device, [self._row_of[key] for key in sorted(self._seen)]), incoming)
 
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
         keys, self._seen = keys or [], {}
@@ -126,7 +113,7 @@ class KeyedTally(Tally):
         self._most_keys = MAX_KEYS + len(keys)
         totals = self.data.view(-1, ROW)[:, TOTAL].zero_()
         rows = torch.stack([widen(values[name], self.device) for name in FIELDS], 1)
-        totals.index_copy_(0, _indices([self._row_of[key] for key in keys], self.device), rows)
+        totals.index_copy_(0, indices_on(self.device, [self._row_of[key] for key in keys]), rows)
 
     def snapshot(self) -> list[Part]:
         return self._parts(sorted(self._seen), TOTAL)
@@ -183,5 +170,5 @@ class KeyedTally(Tally):
             self.bind(torch.cat([self.data, self.blank(self.device, max(lacking, rows))]))
 
     def _parts(self, keys: list[str], columns: slice) -> list[Part]:
-        rows = _indices([self._row_of[key] for key in keys], self.device)
-        return [_KeyedPart(self.data.view(-1, ROW)[:, columns].index_select(0, rows), keys)]
+        rows = indices_on(self.device, [self._row_of[key] for key in keys])
+        return [_MeansPart(keys, self.data.view(-1, ROW)[:, columns].index_select(0, rows))]

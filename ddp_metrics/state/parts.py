@@ -32,7 +32,7 @@ class Packed(NamedTuple):
     """Floats that come back as ``[ranks, size]``."""
     gathered: list[Any] | None = None
     """Items of any number and size, at the price of a blocking gather. Each rank's list comes back."""
-    outgrown: list[Tensor] | None = None
+    outgrown: list[Any] | None = None
     """What has no room above, and usually is nothing. Those of all ranks come back."""
 
 
@@ -110,7 +110,7 @@ class NumberPart(Part):
         # A device without float64 would round the counts, so those go by way of the CPU.
         flat = (tensor if widest_dtype(tensor.device) is torch.float64 else tensor.cpu()).reshape(-1)
         if self.declared.reduction != "sum":
-            return Packed(peaks=_ordered(flat, self.declared.reduction))
+            return Packed(peaks=ordered(flat, self.declared.reduction))
         # In two halves, since float64 holds integers exactly only up to 2**53.
         return Packed(sums=flat if flat.is_floating_point() else torch.cat([flat.long() // _WORD, flat.long() % _WORD]))
 
@@ -119,7 +119,7 @@ class NumberPart(Part):
 
     def unpacked(self, packed: Packed, is_floating: bool) -> Tensor:
         if packed.peaks is not None:
-            return _unordered(packed.peaks, self.declared.reduction, is_floating)
+            return unordered(packed.peaks, self.declared.reduction, is_floating)
         assert packed.sums is not None
         if is_floating:
             return packed.sums
@@ -229,7 +229,7 @@ def neutral(reduction: str, shape: torch.Size, is_floating: bool, device: torch.
     return torch.full(shape, fill, dtype=widest_dtype(device) if is_floating else torch.int64, device=device)
 
 
-def _ordered(flat: Tensor, reduction: str) -> Tensor:
+def ordered(flat: Tensor, reduction: str) -> Tensor:
     """int64 whose maximum is the maximum or the minimum of the numbers, or NaN if any is.
 
     So one collective serves both, loses no bit of an integer, and does not rest on gloo's MAX of floats, which hands a
@@ -240,7 +240,7 @@ def _ordered(flat: Tensor, reduction: str) -> Tensor:
     return keys.masked_fill(flat.isnan(), _HIGHEST) if flat.is_floating_point() else keys
 
 
-def _unordered(keys: Tensor, reduction: str, is_floating: bool) -> Tensor:
+def unordered(keys: Tensor, reduction: str, is_floating: bool) -> Tensor:
     # The key of a NaN turns back into a NaN either way.
     keys = keys if reduction == "max" else ~keys
     return _flip_negatives(keys).view(torch.float64) if is_floating else keys

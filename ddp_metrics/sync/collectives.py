@@ -3,6 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from datetime import timedelta
+from math import inf
+from time import monotonic
 from typing import Any, Final, TypeVar
 from weakref import ref
 
@@ -12,8 +15,8 @@ from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from ddp_metrics.kernels.devices import CPU, is_capturing, transfer, widen
-from ddp_metrics.sync.groups import group_to_reduce_over, is_destroyed, is_distributed, ranks_of, resolve
-from ddp_metrics.sync.waiting import CollectiveWait, Wait
+from ddp_metrics.sync.groups import GroupRanks, group_to_reduce_over, is_destroyed, is_distributed, ranks_of, resolve
+from ddp_metrics.sync.waiting import LOOK_EVERY_SECONDS, CollectiveWait, Wait
 
 T = TypeVar("T")
 
@@ -27,6 +30,20 @@ def outlive_worker(group: dist.ProcessGroup, works: Sequence[Any]) -> None:
     """
     if ranks_of(group).reduces_on_host:
         _latest_works.extend(works)
+
+
+def wait_for(work: Any, ranks: GroupRanks, timeout: float | None = None) -> None:
+    """Wait for a collective. Under NCCL that only orders the streams, and a timeout would abort the communicator."""
+    deadline = monotonic() + (timeout or inf)
+    # In slices, because the wait does not return for Ctrl-C.
+    while ranks.reduces_on_host and not work.is_completed():
+        try:
+            work.wait(timedelta(seconds=max(min(LOOK_EVERY_SECONDS, deadline - monotonic()), 0.001)))
+            return
+        except RuntimeError:
+            if monotonic() >= deadline and not work.is_completed():
+                raise
+    work.wait()
 
 
 def watch(title: str, group: dist.ProcessGroup, works: Sequence[Any], device: torch.device) -> Wait:
@@ -69,7 +86,7 @@ def sum_over_ranks(local: Tensor, group: Any, title: str = "A sum over the ranks
     with CollectiveWait(title):
         work = dist.all_reduce(payload, group=group, async_op=True)
         outlive_worker(group, [work])
-        work.wait()
+        wait_for(work, ranks_of(group))
     if not ranks_of(group).reduces_on_host:
         # That wait has only ordered the streams.
         watch(title, group, [work], payload.device)

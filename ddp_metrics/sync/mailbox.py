@@ -1,7 +1,7 @@
 """Hands the other ranks what had no room in a collective, through the store, so that no second one is needed."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from io import BytesIO
 from typing import Any
 
@@ -13,7 +13,7 @@ from ddp_metrics.sync.long_values import read, write_long
 class Mailbox:
     """Ranks post before the collective and collect after it, so nobody waits. The last to be through clears up.
 
-    A round overwrites every key that it reads, so what an earlier group has left in the store does no harm.
+    A round reads only what it has written itself, so what an earlier group has left in the store does no harm.
     """
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
@@ -34,11 +34,13 @@ class Mailbox:
             self._store.add(readers, 0)
         return self._round
 
-    def collect(self, round_number: int, senders: Sequence[int]) -> list[dict[int, Any]]:
-        """The letters of a round, given which ranks have posted one."""
+    def collect(self, round_number: int, senders: int) -> list[dict[int, Any]]:
+        """The letters of a round in rank order, given how many ranks have posted one."""
         if not senders:
             return []
-        contents = self._store.multi_get([_key(round_number, rank) for rank in senders])
+        # Any earlier entries are those of an earlier group.
+        ranks = read(self._store, _key(round_number, "senders")).split()[-senders:]
+        contents = self._store.multi_get([_key(round_number, rank) for rank in sorted(map(int, ranks))])
         self._release(round_number)
         return [torch.load(BytesIO(each), weights_only=True) for each in contents]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import partial, reduce
 from typing import Any, Final, NamedTuple
 from weakref import finalize
@@ -15,13 +14,16 @@ from torch import Tensor
 
 from ddp_metrics.kernels.devices import CPU, has_float64, leading_device, transfer, widen
 from ddp_metrics.state.parts import Packed
-from ddp_metrics.sync.collectives import gather_objects, outlive_worker, watch
+from ddp_metrics.sync.collectives import gather_objects, outlive_worker, wait_for, watch
 from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.groups import ranks_of
 from ddp_metrics.sync.rank_check import Agenda, excerpt, store_errors
-from ddp_metrics.sync.waiting import UNEVEN_RANKS, CollectiveWait, Wait
+from ddp_metrics.sync.streams import Bookmark
+from ddp_metrics.sync.waiting import UNEVEN_RANKS, CollectiveWait, Wait, poll
 
 MAX_GATHERED_BYTES: Final = 64 << 10
+# The sums end with the two words of the fingerprint, and the number of ranks that have sent a letter.
+_TRAILER: Final = 3
 
 
 class Route(NamedTuple):
@@ -41,11 +43,14 @@ class Payload:
         sums, peaks, each = _tensors_of(parts)
         self.device = device = self._ranks.payload_device(leading_device([*sums, *peaks, *each]))
         self._mail_round: int | None = None
+        self.senders, has_posted = 0, False
+        """How many ranks have sent a letter through the store, once the result has been verified."""
         if any(part.outgrown is not None for part in parts):
-            letter = {index: part.outgrown[0].cpu() for index, part in enumerate(parts) if part.outgrown}
+            letter = {index: part.outgrown[0] for index, part in enumerate(parts) if part.outgrown}
+            letter = apply_to_collection(letter, Tensor, Tensor.cpu) if letter else letter
             with store_errors(self._title):
                 self._mail_round = self._ranks.mailbox.post(letter)
-            each.append(torch.full((1,), len(letter), device=device))
+            has_posted = bool(letter)
         self._each_width = sum(map(len, each))
         if each:
             # Adding up leaves each rank's numbers apart, since all others have zeros there.
@@ -55,7 +60,7 @@ class Payload:
         digest, length = agenda.digest(), 4 if has_float64(device) else 1
         fingerprint = [float(int.from_bytes(digest[start : start + length], "big")) for start in (0, 4)]
         self._expected: list[float] | None = [word * group.size() for word in fingerprint]
-        sums.append(torch.tensor(fingerprint, dtype=torch.float64, device=CPU))
+        sums.append(torch.tensor([*fingerprint, has_posted], dtype=torch.float64, device=CPU))
 
         # gloo writes the result from its own thread, where an inference tensor cannot be changed.
         with torch.inference_mode(False):
@@ -96,7 +101,10 @@ class Payload:
             return
         self._wait()
         with Wait(self._title):
-            fingerprint = self._sums[-2:].tolist()
+            if self._sums.is_cuda:
+                # A read would wait too, but could not be interrupted.
+                poll(Bookmark([self._sums.device]).is_reached)
+            *fingerprint, senders = self._sums[-_TRAILER:].tolist()
         self._watch.end()
         if fingerprint != self._expected:
             raise SyncError(
@@ -105,7 +113,7 @@ class Payload:
                 "give it the same `name=` on each. A blocking compute() with `check_ranks=True` names both sides. "
                 f"{UNEVEN_RANKS}"
             )
-        self._expected = None
+        self._expected, self.senders = None, int(senders)
 
     def unpack(self) -> list[Packed]:
         """What each part gets back; call it once. On a GPU it only orders the streams, unless states may grow."""
@@ -114,21 +122,18 @@ class Payload:
         else:
             self._wait()
         size, letters = len(self._ranks.global_ranks), []
-        each = self._sums[-2 - size * self._each_width : -2].view(size, self._each_width)
+        each = self._sums[-_TRAILER - size * self._each_width : -_TRAILER].view(size, self._each_width)
         if self._mail_round is not None:
-            senders = [rank for rank, has_posted in enumerate(each[:, -1].tolist()) if has_posted]
             self._if_dropped.detach()
             with store_errors(self._title):
-                letters = self._ranks.mailbox.collect(self._mail_round, senders)
+                letters = self._ranks.mailbox.collect(self._mail_round, self.senders)
         return _cut(self._parts, self._sums, self._peaks, each, self._gathered, letters)
 
     def _wait(self) -> None:
-        # A wait with a timeout would block the host under NCCL, and abort the communicator when it expires.
-        limit = [timedelta(seconds=self._timeout)] if self._timeout is not None and self._sums.is_cpu else []
         try:
             with CollectiveWait(self._title):
                 for work in self._works:
-                    work.wait(*limit)
+                    wait_for(work, self._ranks, self._timeout if self._sums.is_cpu else None)
         except SyncError:
             self._watch.end()
             raise
@@ -174,7 +179,7 @@ def _cut(
     peaks: Tensor | None,
     each: Tensor,
     gathered: list[list[Any]],
-    letters: list[dict[int, Tensor]],
+    letters: list[dict[int, Any]],
 ) -> list[Packed]:
     """Hand each part the piece that stands where its own did."""
     pieces = []

@@ -67,10 +67,10 @@ def call_the_roll(ranks: GroupRanks, agenda: Agenda, answer: int) -> list[int]:
     return [answer] * len(ranks.global_ranks) if verdict == _SAME else list(map(int, verdict.split()))
 
 
-def part(ranks: GroupRanks, agenda: Agenda) -> None:
+def leave(ranks: GroupRanks, agenda: Agenda) -> None:
     """Call it on every rank after a meeting that no collective follows."""
     with store_errors(agenda.title):
-        ranks.rendezvous.part()
+        ranks.rendezvous.leave()
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def _agree_in_detail(ranks: GroupRanks, agenda: Agenda, notes: Notes, timeout: f
     details = json.dumps([*agenda, notes])
     verdict = json.loads(_meet(ranks, agenda, details, lambda lines: json.dumps(_compare(lines, ranks)), timeout))
     if isinstance(verdict, str):
-        part(ranks, agenda)
+        leave(ranks, agenda)
         raise SyncError(verdict)
     return dict(verdict)
 

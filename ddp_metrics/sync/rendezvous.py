@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any, Final
 
 from ddp_metrics.sync.long_values import MISSING, read, write_long
+from ddp_metrics.sync.waiting import poll
 
 # Rounds reuse a ring of slots, so the store never grows. Whoever is first in round n knows that all have left
 # round n - 2, and wipes that slot for round n + 2.
@@ -17,12 +18,10 @@ _SLOTS: Final = 4
 _LONGEST_IN_PLACE: Final = 1 << 16
 _ELSEWHERE: Final = "\1"
 _FIRST, _WELCOME = "first", "welcome"
-_PARTING_SECONDS: Final = 10.0
+_LEAVING_SECONDS: Final = 10.0
 # Up to this many, the log is as quick to read as the counter, and the last to arrive saves a round trip.
 _FEW_RANKS: Final = 8
 _MOST_RANKS_THAT_POLL: Final = 32
-# In seconds.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.05
 
 Decide = Callable[[dict[int, str]], str]
 
@@ -91,7 +90,7 @@ class Rendezvous:
         self._round += 1
         return verdict
 
-    def part(self) -> None:
+    def leave(self) -> None:
         """Call it on every rank after a meeting that no collective follows.
 
         The first rank may host the store, and must not end before the others have read the verdict.
@@ -102,7 +101,7 @@ class Rendezvous:
         keys = [f"left/{rank}" for rank in range(1, self._size)]
         # A rank that has died since is for the next meeting or collective to find.
         with suppress(RuntimeError):
-            self._store.wait(keys, timedelta(seconds=_PARTING_SECONDS))
+            self._store.wait(keys, timedelta(seconds=_LEAVING_SECONDS))
             for key in keys:
                 self._store.delete_key(key)
 
@@ -181,22 +180,21 @@ class Rendezvous:
     def _wait(self, key: str, until: float) -> str | None:
         """The key's value, or None if it is not there by `until`.
 
-        The store's own `wait` is deaf to Ctrl-C, and stalls all other threads that use the connection. So a rank rather
-        looks again and again, with pauses that add an eighth to its wait at most. In a large group, those looks would
-        keep the store's one thread from serving the ranks that are still arriving.
+        The store's own `wait` is deaf to Ctrl-C, and stalls all other threads that use the connection, so a rank rather
+        polls. But in a large group that would keep the store's one thread from serving the ranks that still arrive.
         """
-        began = monotonic()
         if self._size > _MOST_RANKS_THAT_POLL:
             # Stores differ in what they raise for a timeout. A lost connection raises again at the next request.
             with suppress(RuntimeError):
                 # To a store, a timeout of 0 means forever.
-                self._store.wait([key], timedelta(seconds=max(until - began, 0.001)))
-        while (value := read(self._store, key)) == MISSING:
-            if (now := monotonic()) >= until:
-                return None
-            if (pause := min((now - began) / 8, _LONGEST_PAUSE, until - now)) > _SHORTEST_PAUSE:
-                sleep(pause)
-        return self._in_full(value.decode())
+                self._store.wait([key], timedelta(seconds=max(until - monotonic(), 0.001)))
+        value = MISSING
+
+        def is_there() -> bool:
+            nonlocal value
+            return (value := read(self._store, key)) != MISSING
+
+        return self._in_full(value.decode()) if poll(is_there, until) else None
 
     def _shortened(self, text: str, kind: str) -> str:
         if len(text) <= _LONGEST_IN_PLACE and not text.startswith(_ELSEWHERE):

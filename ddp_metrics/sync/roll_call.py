@@ -3,7 +3,7 @@
 from typing import Any
 
 from ddp_metrics.sync.groups import group_to_reduce_over, ranks_of
-from ddp_metrics.sync.rank_check import Agenda, call_the_roll, name_ranks, part
+from ddp_metrics.sync.rank_check import Agenda, call_the_roll, leave, name_ranks
 
 
 class RollCall:
@@ -23,10 +23,10 @@ class RollCall:
             return [answer]
         return call_the_roll(self._ranks, Agenda(f"{self._title} {moment}", is_loop=True), answer)
 
-    def part(self) -> None:
+    def leave(self) -> None:
         """Call it on every rank after the loop's last meeting."""
         if self._ranks is not None:
-            part(self._ranks, Agenda(self._title, is_loop=True))
+            leave(self._ranks, Agenda(self._title, is_loop=True))
 
     def who_answered(self, answers: list[int], answer: int) -> str:
         global_ranks = [0] if self._ranks is None else self._ranks.global_ranks

@@ -10,8 +10,9 @@ import atexit
 import logging
 import os
 from collections.abc import Callable
+from math import inf
 from threading import Event, Thread
-from time import monotonic
+from time import monotonic, sleep
 from typing import Final
 
 import torch
@@ -20,6 +21,8 @@ from ddp_metrics.sync.errors import SyncError
 
 WARN_AFTER_SECONDS = 30.0
 LOOK_EVERY_SECONDS: Final = 0.25
+_SHORTEST_PAUSE_SECONDS: Final = 1e-4
+_LONGEST_PAUSE_SECONDS: Final = 0.05
 
 UNEVEN_RANKS: Final = (
     "If the ranks have unequal numbers of batches, loop over `ddp_metrics.lockstep(batches)`; DDP's `Join` does not "
@@ -27,6 +30,20 @@ UNEVEN_RANKS: Final = (
 )
 
 log: Final = logging.getLogger("ddp_metrics")
+
+
+def poll(is_over: Callable[[], bool], until: float = inf) -> bool:
+    """Ask again and again, so that Ctrl-C gets through. False if the clock has reached `until` first.
+
+    The pauses grow with the wait, and add an eighth to it at most.
+    """
+    began = monotonic()
+    while not is_over():
+        if (now := monotonic()) >= until:
+            return False
+        if (pause := min((now - began) / 8, _LONGEST_PAUSE_SECONDS, until - now)) > _SHORTEST_PAUSE_SECONDS:
+            sleep(pause)
+    return True
 
 
 class Wait:

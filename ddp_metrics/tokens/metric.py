@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
@@ -47,7 +46,6 @@ class HitTally(TokenTally):
 class TokenMember(BuiltInMember):
     tally: TokenTally
     _ranks_with_its_tokens: Sequence[Sequence[int]] = ()
-    _has_warned = False
 
     def plan_update(self, args: Sequence[Any], kwargs: Mapping[str, Any], shared: list[Any]) -> Callable[[], Commit]:
         given = {**dict(zip(("preds", "target"), args, strict=False)), **kwargs}
@@ -76,7 +74,7 @@ class TokenMember(BuiltInMember):
 
     def snapshot(self) -> Snapshot:
         # Here, since an update may be compiled, and the group may change after it.
-        if not is_compiling() and self._ranks_with_its_tokens and not self._has_warned:
+        if not is_compiling() and self._ranks_with_its_tokens and "copies" not in self.warn_once:
             self._warn_of_copies()
         return super().snapshot()
 
@@ -85,12 +83,12 @@ class TokenMember(BuiltInMember):
             return
         reduced = set(global_ranks_of(route.group))
         if (copies := prod(max(1, len(reduced.intersection(each))) for each in self._ranks_with_its_tokens)) > 1:
-            self._has_warned = True
-            warnings.warn(
+            self.warn_once(
+                "copies",
                 f"{type(self.metric).__name__} adds up over ranks that share its logits, so its totals count each "
                 f"token {copies} times. Give it the data-parallel `process_group`, such as `mesh.get_group('dp')`, or "
                 "`sync_on_compute=False` if there is no data parallelism.",
-                stacklevel=2,
+                on_any_rank=True,
             )
 
 

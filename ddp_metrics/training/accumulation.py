@@ -99,7 +99,7 @@ def _require_alike(roll: RollCall, number: int, *, has_window: bool) -> None:
     have_it = roll.answers(f"at window {number}", int(has_window))
     if all(have_it):
         return
-    roll.part()
+    roll.leave()
     if any(have_it):
         raise SyncError(
             f"`accumulation_windows` found no batch for window {number} on {roll.who_answered(have_it, 0)}, while "

@@ -84,7 +84,7 @@ def _steps(batches: Iterator[T], length: int, until_last: bool, group: Any) -> I
     if UNKNOWN_LENGTH in lengths:
         yield from _by_meeting(batches, until_last, roll)
         return
-    roll.part()
+    roll.leave()
     if until_last:
         _require_a_batch_everywhere(lengths, roll)
     yield from _by_lengths(batches, length, max(lengths) if until_last else min(lengths))
@@ -115,7 +115,7 @@ def _by_meeting(batches: Iterator[T], until_last: bool, roll: RollCall) -> Itera
         have_a_batch = roll.answers(f"at step {step}", int(is_real))
         goes_on = any(have_a_batch) if until_last else all(have_a_batch)
         if not goes_on or (step == 1 and not all(have_a_batch)):
-            roll.part()
+            roll.leave()
             if until_last:
                 _require_a_batch_everywhere(have_a_batch, roll)
             return

@@ -5,6 +5,7 @@ from math import exp
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from packaging.version import Version
 
@@ -13,6 +14,7 @@ from tests.huggingface.setups import close_to, llama, ours, right_values, text, 
 
 # Written once, and never again: it stands for users' files.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1" / "trainer_state.json"
+VERSION_2 = VERSION_1.parents[1] / "version_2" / "Tracker.json"
 
 
 def train(folder, is_tracked=True, resume_from=None, **options):
@@ -85,7 +87,7 @@ def test_version_1_loads(tmp_path):
     assert json.loads(state_file(tmp_path, 4).read_text())["log_history"][0]["aux"] == 0.5
 
 
-@pytest.mark.parametrize(("damage", "cause"), [({"version": 99}, "Upgrade"), ({"means": {}}, "KeyError")])
+@pytest.mark.parametrize(("damage", "cause"), [({"version": 99}, "Upgrade"), ({"keys": [{}]}, "KeyError")])
 def test_a_damaged_entry_is_refused_with_the_cure(tmp_path, damage, cause):
     train(tmp_path)
     state = json.loads(state_file(tmp_path, 3).read_text())
@@ -93,3 +95,24 @@ def test_a_damaged_entry_is_refused_with_the_cure(tmp_path, damage, cause):
     state_file(tmp_path, 3).write_text(json.dumps(state))
     with pytest.raises(ValueError, match=f"Remove it.*{cause}"):
         train(tmp_path, resume_from=3)
+
+
+class LoggingEveryWay(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        step, log = self.state.global_step, track(self).log
+        log("least", step, reduce_fx="min", group="ab"[step % 2])
+        log("root", 3.0 * step - 0.5, transform=torch.sqrt)
+        return super().compute_loss(*args, **kwargs)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_extremes_groups_and_transforms_resume(tmp_path, is_stored):
+    train(tmp_path, kind=LoggingEveryWay)
+    if is_stored:
+        state = json.loads(state_file(tmp_path, 3).read_text())
+        state["stateful_callbacks"]["ddp_metrics"] = json.loads(VERSION_2.read_text())
+        state_file(tmp_path, 3).write_text(json.dumps(state))
+    state_file(tmp_path, 4).unlink()
+    assert train(tmp_path, resume_from=3, kind=LoggingEveryWay) == [close_to(right_values(llama(), text(32)))]
+    logs = json.loads(state_file(tmp_path, 4).read_text())["log_history"][0]
+    assert (logs["least/a"], logs["least/b"], logs["root"]) == (0, 1, 2)

@@ -281,9 +281,9 @@ def follow_a_plan(rank, kind, plans, accumulate):
         ([[9.0, "log"], ["log"], ["log"], [1.0, "log"]], 2, [(0, 9), (1, 1)]),
         ([["log", 1.0], [2.0, "log", 4.0]], 1, [(0, 1), (1, 3)]),
         ([[1.0, "log"], ["log"], [7.0], [3.0, "log"]], 1, [(0, 1), (3, 3)]),
-        ([[9.0], [1.0, 3.0, "log"], [5.0, 7.0, "log"]], 1, [(2, 6)]),
+        ([[9.0], [1.0, 3.0, "log"], [5.0, 7.0, "log"]], 1, [(1, 2), (2, 6)]),
     ],
-    ids=["chunks", "logged last", "idle micro-batches", "logged first", "idle steps", "first wanted too late"],
+    ids=["chunks", "logged last", "idle micro-batches", "logged first", "idle steps", "first wanted after its updates"],
 )
 def test_a_metric_on_step_holds_all_updates_of_that_step_and_no_other(kind, plan, accumulate, expected):
     assert follow_a_plan(0, kind, [plan], accumulate) == expected

@@ -186,7 +186,7 @@ def test_a_report_does_not_wait_for_the_gpu():
         ({"every": 2.0}, "`every` must be an integer"),
         ({"total": -1}, "`total`"),
         ({"start": None}, "`start`"),
-        ({"tokens": "absent"}, r"must name one of the metrics \['last', 'sum'\]"),
+        ({"tokens": 1}, "must name one of the metrics or a logged mean"),
         ({"tokens": "sum"}, "a Total, whose count is not that of one interval"),
         ({"tokens": "last"}, "a LastValue, whose count"),
         ({"writer": "runs/"}, "SummaryWriter"),
