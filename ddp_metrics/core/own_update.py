@@ -44,10 +44,10 @@ class OwnUpdate:
             device = states.device if states.device is CPU or states.device.type != "meta" else CPU
         if device is not states.device and device != states.device:
             self._move_to_input(device)
-        lengths = [len(each.read(each.name)) for each in states.lists] if states.lists else ()
-        traced = [each for each in states.declared if isinstance(each, TensorState)] if is_traced else ()
-        for each in traced:
-            each.open_trace()
+        lengths = [len(state.read(state.name)) for state in states.lists] if states.lists else ()
+        traced = [state for state in states.declared if isinstance(state, TensorState)] if is_traced else ()
+        for state in traced:
+            state.open_trace()
         # It counts as one update, however often it calls a built-in one.
         count = 0 if is_traced else log.count
         if is_traced:
@@ -63,7 +63,9 @@ class OwnUpdate:
             count += 1
         except RuntimeError as error:
             if "can't be cast to the desired output type Long" in str(error):
-                names = [each.name for each in states.declared if isinstance(each, TensorState) and each.holds_integers]
+                names = [
+                    state.name for state in states.declared if isinstance(state, TensorState) and state.holds_integers
+                ]
                 raise TypeError(f"Floats were added to one of the integer states {names}. {FLOAT_ADVICE}") from error
             raise
         finally:
@@ -71,8 +73,8 @@ class OwnUpdate:
             torch._C._set_grad_enabled(had_grad)  # noqa: SLF001
             if not is_traced:
                 log.count = count
-        for each in traced:
-            each.close_trace()
+        for state in traced:
+            state.close_trace()
         if lengths:
             for state, length in zip(states.lists, lengths, strict=True):
                 state.detach_from(length, to_cpu=self._metric.compute_on_cpu)
@@ -150,11 +152,11 @@ def _restoring(states: Sequence[State], snapshot: Snapshot) -> Callable[[], None
 def _device_of(inputs: Iterable[Any]) -> torch.device | None:
     """The first accelerator, else the CPU if a tensor there has a dimension: a scalar there mixes with any device."""
     device = None
-    for each in inputs:
-        if isinstance(each, Tensor):
-            found = each.device if not each.is_cpu else CPU if each.ndim else None
-        elif isinstance(each, (list, tuple, dict)):
-            found = _device_of(each.values() if isinstance(each, dict) else each[:1])
+    for given in inputs:
+        if isinstance(given, Tensor):
+            found = given.device if not given.is_cpu else CPU if given.ndim else None
+        elif isinstance(given, (list, tuple, dict)):
+            found = _device_of(given.values() if isinstance(given, dict) else given[:1])
         else:
             continue
         if found is not None and found is not CPU:

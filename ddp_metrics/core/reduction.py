@@ -103,7 +103,7 @@ class MemberSet(NamedTuple):
         return self.reduced("The global state", snapshots)
 
     def remember_step_values(self) -> None:
-        snapshots = {key: each for key, member in self.members.items() if (each := member.step_snapshot())}
+        snapshots = {key: step for key, member in self.members.items() if (step := member.step_snapshot())}
         for key, snapshot in self.reduced("The step value", snapshots, on_step=True).items():
             self.members[key].evaluate_step(snapshot)
 

@@ -73,7 +73,7 @@ def _attributes_set_by_update(member: Member) -> Part | None:
 
 def _encoded(member: Member, snapshot: Snapshot) -> dict[str, Any]:
     # Copies, because saving a view would save all of the payload that it looks into.
-    states = map_tensors(snapshot.saved_values(), lambda each: each.detach().to(CPU, copy=True).contiguous())
+    states = map_tensors(snapshot.saved_values(), lambda state: state.detach().to(CPU, copy=True).contiguous())
     states = apply_to_collection(states, np.generic, np.generic.item)
     attributes = states.pop(_ATTRIBUTES, ())
     saved = {
@@ -117,7 +117,7 @@ def load(
                 raise Mismatch("It was not saved.")
             load, left_out = _prepared(member, saved[key], strict=strict)
             loads.append(load)
-            remarks += [f"in {name}, {each}" for each in left_out]
+            remarks += [f"in {name}, {phrase}" for phrase in left_out]
         except ValueError as error:
             if strict or not isinstance(error, Mismatch):
                 raise ValueError(f"Member {key!r}: {error}" if key else str(error)) from None

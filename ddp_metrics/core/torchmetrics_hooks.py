@@ -145,7 +145,7 @@ class MetricHooks(Metric):
         }:
             keys = None if "keys" in member.states.by_name else state_dict.pop(prefix + "keys", None)
             # As in torchmetrics, a declared state that is not there stays as it is.
-            kept = {each.name: each.read(each.name) for each in member.states.declared}
+            kept = {state.name: state.read(state.name) for state in member.states.declared}
             member.restore(*member.checked_states({**kept, **given}, keys, f"The state dict of {member.layout}"))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

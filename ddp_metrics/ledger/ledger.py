@@ -11,7 +11,7 @@ from torch import Tensor
 from ddp_metrics.core.reduction import SyncSettings, reduce_now
 from ddp_metrics.inputs import describe
 from ddp_metrics.ledger.entry import Entry, Group, Row, Sums, by_group, key_of, reduction_of
-from ddp_metrics.ledger.sheet import Reduced, Sheet, Untransformed, transformed
+from ddp_metrics.ledger.sheet import Reduced, Sheet, Untransformed, parsed, transformed
 from ddp_metrics.state.keyed import MAX_KEYS
 from ddp_metrics.sync.payload import Route
 from ddp_metrics.sync.rank_check import Agenda
@@ -200,7 +200,7 @@ def _by_name(sheet: Sheet) -> dict[str, tuple[str, Reduced]]:
     """Each name's reduction and its sums, in the same order on every rank."""
     found: dict[str, tuple[str, Reduced]] = {}
     for label, reduced in sorted(sheet.read().items()):
-        name, reduction = json.loads(label)
+        name, reduction = parsed(label)
         if name in found and found[name][1].logged_on and reduced.logged_on:
             raise ValueError(
                 f"Some ranks log {name!r} with `reduce_fx={found[name][0]!r}`, and others with {reduction!r}. A key "

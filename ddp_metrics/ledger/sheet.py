@@ -70,13 +70,14 @@ class Sheet:
         said, sums, peaks = (part.values() for part in self.parts)
         found = {label: Reduced(int(row[0]), int(row[1]), int(row[2]), row[3:], {}) for label, row in said.items()}
         for label, (total, count) in sums.items():
-            entry, span, group = _parsed(label)
+            entry, span, group = parsed(label)
             if entry in found:
                 found[entry].spans.setdefault(span, {})[group] = Sums(total, count, *peaks.get(label, ()))
         return found
 
 
-_parsed: Final = lru_cache(maxsize=1 << 15)(json.loads)
+parsed: Final = lru_cache(maxsize=1 << 15)(json.loads)
+"""What a label stands for. Every report has the same labels, so they are remembered."""
 
 
 def copy_of(tallies: Iterable[Tally]) -> Tensor:

@@ -47,7 +47,7 @@ class ExactLogging(_Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if any(each in compat.MODULE_CLASSES for each in cls.__mro__[: cls.__mro__.index(ExactLogging)]):
+        if any(base in compat.MODULE_CLASSES for base in cls.__mro__[: cls.__mro__.index(ExactLogging)]):
             raise TypeError(
                 f"Lightning's own `self.log` would win in {cls.__name__}. Put ExactLogging first: "
                 f"`class {cls.__name__}(ExactLogging, LightningModule)`."
@@ -192,10 +192,10 @@ class ExactLogging(_Module):
         if has_cut_repeats and not (trainer.training and compat.is_in_batches(trainer)):
             own: list[list[int]] = []
             apply_to_collection(
-                data, (Tensor, np.ndarray, int, float), lambda each: own.append(list(getattr(each, "shape", ())))
+                data, (Tensor, np.ndarray, int, float), lambda item: own.append(list(getattr(item, "shape", ())))
             )
             shapes = gather_objects(own, group)
-            if any(each != shapes[0] for each in shapes):
+            if any(theirs != shapes[0] for theirs in shapes):
                 raise SyncError(
                     f"`self.all_gather` was given other shapes on other ranks: {shapes!r:.300}. ExactLogging has cut "
                     "the sampler's repeats, so the ranks hold unequal numbers of samples. Log with a `weight` or a "

@@ -67,7 +67,7 @@ def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
         raise refusal(f"takes mean, sum, max or min as its `reduce_fx`, got {describe(call.reduce_fx)}.")
     path = None
     if isinstance(value, Metric):
-        path = next((path for path, each in trainer.lightning_module.named_modules() if each is value), None)
+        path = next((path for path, module in trainer.lightning_module.named_modules() if module is value), None)
         if path is None:
             raise refusal("was given a metric that is no attribute of the module. Make it one.")
     if call.logger and trainer.logger is None:
@@ -87,7 +87,7 @@ def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
         None if call.sync_dist_group is None or path is not None else tuple(global_ranks_of(call.sync_dist_group)),
         path,
     )
-    for other in [each for each in loop_log.logged.values() if each.key.place == key.place and each.key != key]:
+    for other in [entry for entry in loop_log.logged.values() if entry.key.place == key.place and entry.key != key]:
         if other.is_logged_here:
             raise refusal(f"was called twice with different arguments: {key.differences(other.key)}.")
         if other.is_in_epoch:

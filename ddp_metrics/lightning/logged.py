@@ -49,7 +49,7 @@ class Key:
     def differences(self, other: Key) -> str:
         """In the words of `self.log`'s arguments."""
         pairs = {
-            each.name: (getattr(self, each.name), getattr(other, each.name)) for each in fields(self) if each.compare
+            item.name: (getattr(self, item.name), getattr(other, item.name)) for item in fields(self) if item.compare
         }
         return ", and ".join(
             f"{_ARGUMENTS.get(name, f'`{name}`')} is {mine!r} in one and {theirs!r} in another"
@@ -64,12 +64,12 @@ class Key:
     @property
     def label(self) -> str:
         """The same on every rank that logs this key."""
-        return json.dumps([getattr(self, each.name) for each in fields(self) if each.compare])
+        return json.dumps([getattr(self, item.name) for item in fields(self) if item.compare])
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Key:
         """Undo `asdict`, also after a way through JSON."""
-        key = cls(*(data[each.name] for each in fields(cls)))
+        key = cls(*(data[item.name] for item in fields(cls)))
         return replace(key, ranks=None if key.ranks is None else tuple(key.ranks))
 
 

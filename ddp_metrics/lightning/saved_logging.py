@@ -21,7 +21,7 @@ from ddp_metrics.warn_once import warn_on_main
 KEY: Final = "ddp_metrics_logging"
 _SAVED_CLASS: Final = "ExactLogging"
 _VERSION: Final = 2
-_KEY_FIELDS: Final = tuple(each.name for each in fields(Key))
+_KEY_FIELDS: Final = tuple(field.name for field in fields(Key))
 
 
 def entry(loop_log: LoopLog | None, unlogged: Mapping[str, Member] | None = None) -> dict[str, Any]:
@@ -37,14 +37,16 @@ def entry(loop_log: LoopLog | None, unlogged: Mapping[str, Member] | None = None
         {**asdict(logged.key), "group": group, **sums._asdict()} for logged, group, sums in loop_log.epoch_sums()
     ]
     metrics = [
-        each for each in loop_log.logged.values() if isinstance(each, LoggedMetric) and _is_savable(each, loop_log)
+        logged
+        for logged in loop_log.logged.values()
+        if isinstance(logged, LoggedMetric) and _is_savable(logged, loop_log)
     ]
-    members = {**(unlogged or {}), **{str(each.key.metric_path): each.member for each in metrics}}
+    members = {**(unlogged or {}), **{str(logged.key.metric_path): logged.member for logged in metrics}}
     return {
         **saved.header(_SAVED_CLASS, _VERSION),
         "epoch": loop_log.trainer.current_epoch,
         "numbers": numbers,
-        "metric_keys": [asdict(each.key) for each in metrics],
+        "metric_keys": [asdict(logged.key) for logged in metrics],
         "metrics": saved.save(MemberSet(members, partial(collection_agenda, str, _SAVED_CLASS))),
     }
 
@@ -90,7 +92,7 @@ def restore(loop_log: LoopLog, found: dict[str, Any]) -> None:
             logged.row(row.get("group")).restore(EPOCH, Sums(*(row[field] for field in Sums._fields)))
         logged.is_in_epoch = logged.has_news = True
     modules = dict(loop_log.trainer.lightning_module.named_modules(remove_duplicate=False))
-    members = {path: member_for(each) for path in found["metrics"] if isinstance(each := modules.get(path), Metric)}
+    members = {path: member_for(module) for path in found["metrics"] if isinstance(module := modules.get(path), Metric)}
     for key in map(Key.from_data, found["metric_keys"]):
         if isinstance(modules.get(key.metric_path or ""), Metric):
             logged = loop_log.entry_for(key)

@@ -17,7 +17,7 @@ from ddp_metrics.core.results import Snapshot, map_tensors
 from ddp_metrics.inputs import describe
 from ddp_metrics.ledger.ledger import Ledger
 from ddp_metrics.ledger.sheet import Sheet
-from ddp_metrics.reporting.report import add_results, flat_values
+from ddp_metrics.reporting.report import flat_values, joined
 from ddp_metrics.state.keyed_part import Roster
 from ddp_metrics.sync.payload import Route
 
@@ -125,15 +125,15 @@ class PendingReading:
     def read(self, warn: WarnOnce) -> Reading:
         """Wait for the reduction, but not for later work on the GPU."""
         with self.pending.beside_training():
-            results = {key: map_tensors(each, Tensor.tolist) for key, each in self.pending.values().items()}
+            results = {key: map_tensors(value, Tensor.tolist) for key, value in self.pending.values().items()}
             data = self.pending.which_have_data()
             logged = None
             if self._logged is not None:
                 ledger, sheet, route = self._logged
                 logged = ledger.values_in(sheet, route, may_wait=self._may_wait)
-        values: dict[str, float] = {}
+        numbers: dict[str, dict[str, float]] = {}
         without_data: set[str] = set()
-        busy = [key for key in self._members if self._add_member(key, results[key], data[key], values, without_data)]
+        busy = [key for key in self._members if self._add_member(key, results[key], data[key], numbers, without_data)]
         for key, error in self.pending.failures.items():
             if key in busy:
                 name = self._metrics.name_of(key)
@@ -142,7 +142,7 @@ class PendingReading:
         scalar_names = {self._metrics.name_of(key) for key in self._members if isinstance(results[key], Real)}
         has_logged = logged is not None and bool(logged.values or logged.left_out)
         if logged is not None:
-            add_results(values, "of `log`", logged.values)
+            numbers |= {"log(...)": logged.values} if logged.values else {}
             scalar_names |= logged.ungrouped
             for name in logged.left_out:
                 warn(
@@ -150,18 +150,22 @@ class PendingReading:
                     f"{name!r} is left out of the report, because some ranks have never logged it and so lack its "
                     "`transform`. Log it on every rank, with weight 0 where there is no data.",
                 )
+        values = joined(numbers)
+        with_data = values.copy()
+        for name in without_data:
+            del with_data[name]
         return Reading(
             values,
-            {name: value for name, value in values.items() if name not in without_data}
-            if without_data
-            else values.copy(),
+            with_data,
             scalar_names,
             has_logged or any(not self._members[key].spans_reports for key in busy),
             has_logged or bool(busy),
             {} if logged is None else logged.counts,
         )
 
-    def _add_member(self, key: str, result: Any, data: Any, values: dict[str, float], without_data: set[str]) -> bool:
+    def _add_member(
+        self, key: str, result: Any, data: Any, found: dict[str, dict[str, float]], without_data: set[str]
+    ) -> bool:
         """Returns whether the member had any data. `data` says so for the whole result, or for each of its parts."""
         numbers = self._metrics.flat(key, result)
         parts_with_data = {} if isinstance(data, bool) else self._metrics.flat(key, data)
@@ -173,5 +177,5 @@ class PendingReading:
             without_data.update(
                 name for name, number in numbers.items() if isnan(number) and not parts_with_data.get(name, has_data)
             )
-        add_results(values, self._metrics.name_of(key), numbers)
+        found[self._metrics.name_of(key)] = numbers
         return has_data

@@ -35,17 +35,24 @@ class Report:
 
 def flat_values(results: Mapping[str, object]) -> dict[str, float]:
     """One float for each name. The parts of a dict or a vector become ``name/key`` and ``name/0``."""
+    return joined({name: numbers_in(name, result) for name, result in results.items()})
+
+
+def joined(numbers_by_result: Mapping[str, dict[str, float]]) -> dict[str, float]:
+    """The numbers of several results in one dict. Two of one name are an error."""
+    if len(numbers_by_result) == 1:
+        return next(iter(numbers_by_result.values()))
     flat: dict[str, float] = {}
-    for name, result in results.items():
-        add_results(flat, name, numbers_in(name, result))
+    for numbers in numbers_by_result.values():
+        flat.update(numbers)
+    if len(flat) < sum(map(len, numbers_by_result.values())):
+        owners: dict[str, str] = {}
+        for result, name in ((result, name) for result, numbers in numbers_by_result.items() for name in numbers):
+            if owners.setdefault(name, result) != result:
+                raise ValueError(
+                    f"The results {owners[name]!r} and {result!r} would both be reported as {name!r}. Rename one."
+                )
     return flat
-
-
-def add_results(flat: dict[str, float], name: str, numbers: Mapping[str, float]) -> None:
-    if not flat.keys().isdisjoint(numbers.keys()):
-        clash = min(flat.keys() & numbers.keys())
-        raise ValueError(f"The result {name!r} and another would both be reported as {clash!r}. Rename one.")
-    flat.update(numbers)
 
 
 def numbers_in(name: str, result: object) -> dict[str, float]:

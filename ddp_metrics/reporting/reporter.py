@@ -203,7 +203,7 @@ class Reporter:
 
     def _check_apart_from_training(self, evaluated: ReportedMetrics) -> None:
         training = self._intervals.metrics.members_by_full_name
-        in_use = {id(each) for member in training.values() for each in (member.metric, *member.inner_metrics)}
+        in_use = {id(metric) for member in training.values() for metric in (member.metric, *member.inner_metrics)}
         for name, member in evaluated.members_by_full_name.items():
             if not in_use.isdisjoint(map(id, (member.metric, *member.inner_metrics))):
                 raise ValueError(

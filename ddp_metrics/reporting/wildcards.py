@@ -8,7 +8,7 @@ from ddp_metrics.inputs import describe
 
 def checked_wildcards(given: object, name: str) -> list[str]:
     patterns = [given] if isinstance(given, str) else given
-    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+    if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"`{name}` must be a list of wildcards such as 'val/*', got {describe(given)}.")
     return list(patterns)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ddp_metrics.inputs import describe, replicated_value
 from ddp_metrics.kernels.devices import CPU, transfer
@@ -84,7 +84,8 @@ class TensorState(BufferedState):
         self._assign(transfer(self._default if is_compiling() else self._default_here, self.data.device))
 
     def read(self, name: str) -> Tensor:
-        if is_compiling():
+        # This is `is_compiling`, in a third of its time.
+        if is_dynamo_compiling() or self._in_trace is not None:
             return self.data.view(self._shape) if self._in_trace is None else self._in_trace
         if self.is_from_trace:
             self.settle()
@@ -99,24 +100,20 @@ class TensorState(BufferedState):
 
     def write_in_update(self, name: str, value: Any, inputs: tuple[Any, ...]) -> None:
         """An update mostly assigns a new tensor, which on the CPU needs no copy."""
-        if is_compiling():
-            # No trace is open if it is `update` itself that was compiled.
-            if self._in_trace is None:
-                self.write(name, value)
-            else:
-                self._in_trace = self._converted(value).clone()
-        elif value is self._live:
-            return
-        elif (
-            type(value) is Tensor
-            and value.dtype is self._dtype_on_cpu
-            and value.is_cpu
-            and not (value.requires_grad or value.is_inference() or id(value) in map(id, inputs))
-            and value._base is None  # noqa: SLF001 - torch has no public way to tell a view
-        ):
-            self.data, self._live, self._shape = value, value, value.shape
-        else:
+        if self._in_trace is not None:
+            self._in_trace = self._converted(value).clone()
+        # No trace is open if it is `update` itself that was compiled.
+        elif is_dynamo_compiling() or type(value) is not Tensor:
             self.write(name, value)
+        elif value is not self._live:
+            # torch has no public way to tell a view.
+            is_ours = value.dtype is self._dtype_on_cpu and value.is_cpu and value._base is None  # noqa: SLF001
+            for given in inputs:
+                is_ours = is_ours and value is not given
+            if is_ours and not value.requires_grad and not value.is_inference():
+                self.data, self._live, self._shape = value, value, value.shape
+            else:
+                self.write(name, value)
 
     def open_trace(self) -> None:
         """Until `close_trace`, a compiled update works on a copy, which it may change or replace at will."""
