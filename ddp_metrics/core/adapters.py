@@ -33,9 +33,9 @@ class SelfSyncingMember(Member):
         super().__init__(metric)
         self.read_signature()
         self.layout = type(metric).__name__
-        innermost = [member_for(each) for each in self.inner_metrics if not internals.inner_metrics(each)]
+        innermost = [member_for(inner) for inner in self.inner_metrics if not internals.inner_metrics(inner)]
         self.spans_reports = (
-            bool(innermost) and not metric.metric_state and all(each.spans_reports for each in innermost)
+            bool(innermost) and not metric.metric_state and all(member.spans_reports for member in innermost)
         )
         if not self.positionals and len(innermost) == 1:
             self.positionals = innermost[0].positionals
@@ -65,32 +65,34 @@ class SelfSyncingMember(Member):
         return {}, None
 
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
-        """Only one with no state at all is ever loaded."""
+        """Do nothing: a self-syncing metric is loaded only if it has no state at all."""
 
 
 class ArithmeticMember(SelfSyncingMember):
-    """Such as ``tokens / 1000``. Its operands are fed and reset one by one, since other members may share them."""
+    """A metric such as ``tokens / 1000``. Its operands are fed and reset singly, as other members may share them."""
 
     metric: CompositionalMetric
 
     def __init__(self, metric: CompositionalMetric) -> None:
         super().__init__(metric)
         operands = metric.metric_a, metric.metric_b
-        self._operands = [member_for(each) if isinstance(each, Metric) else None for each in operands]
+        self._operands = [member_for(operand) if isinstance(operand, Metric) else None for operand in operands]
 
     @property
     def fed_members(self) -> list[Member]:
-        return [fed for each in self._operands if each is not None for fed in each.fed_members]
+        return [fed for operand in self._operands if operand is not None for fed in operand.fed_members]
 
     def step_from(self, value_of: Callable[[Member], Any]) -> Any:
         pairs = zip(self._operands, (self.metric.metric_a, self.metric.metric_b), strict=True)
         values = [
-            constant if each is None else each.step_from(value_of) for each, constant in pairs if constant is not None
+            constant if operand is None else operand.step_from(value_of)
+            for operand, constant in pairs
+            if constant is not None
         ]
-        value = None if any(each is None for each in values) else self.metric.op(*values)
+        value = None if any(operand_value is None for operand_value in values) else self.metric.op(*values)
         internals.set_step_value(self.metric, value)
         return value
 
     def end_interval(self) -> None:
-        for each in self.fed_members:
-            each.end_interval()
+        for member in self.fed_members:
+            member.end_interval()

@@ -27,7 +27,7 @@ from ddp_metrics.state.tally import FIELDS, Commit, Tally, rows_with_data
 M = TypeVar("M", bound="BuiltInMetric")
 P = ParamSpec("P")
 
-# By function, so that a subclass that has its own is never mistaken for the built-in one.
+# These are keyed by function, so that a subclass's own `update` or `compute` is never mistaken for the built-in one.
 _PREPARES: Final[dict[Any, Callable[..., Commit]]] = {}
 _OF_MEAN: Final[dict[Any, Callable[[Tensor], Tensor] | None]] = {}
 # These options are read at each use. The others decide what the states mean, or are worked into them.
@@ -35,7 +35,7 @@ _ASSIGNABLE: Final = ("ignore_index", "correction")
 
 
 def checked_first(prepare: Callable[Concatenate[M, P], Commit]) -> Callable[Concatenate[M, P], None]:
-    """For an `update` that checks its input and returns the change, so a collection can check all members first."""
+    """Wrap an `update` that checks its input and returns the change, so a collection can check all members first."""
 
     @wraps(prepare)
     def update(self: M, /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -48,7 +48,7 @@ def checked_first(prepare: Callable[Concatenate[M, P], Commit]) -> Callable[Conc
 def formula(
     *, untransformed: Sequence[str] = ()
 ) -> Callable[[Callable[[M], Tensor | dict[str, Tensor]]], Callable[[M], Any]]:
-    """For a built-in `compute`. It adds the `transform` and the names, so that `super().compute()` has them too.
+    """Decorate a built-in `compute` to add the `transform` and the names, so that `super().compute()` has them too.
 
     Args:
         untransformed: The keys of a dict result that the `transform` leaves alone.
@@ -59,7 +59,7 @@ def formula(
         def compute(self: M) -> Any:
             member = self._exact_member
             if member.view is None:
-                # Called from another method of a subclass, it is still the value over all ranks.
+                # When another method of a subclass calls `compute`, the value must still cover all ranks.
                 return member.over_all_ranks("compute()", lambda: compute(self))
             if isinstance(result := bare(self), dict):
                 return {
@@ -91,7 +91,7 @@ class BuiltInMember(ExactMember):
     def __init__(self, metric: BuiltInMetric) -> None:
         super().__init__(metric)
         kind = type(metric)
-        self.built_in_class = [each for each in kind.__mro__ if vars(each).get("compute") in _OF_MEAN][-1]
+        self.built_in_class = [base for base in kind.__mro__ if vars(base).get("compute") in _OF_MEAN][-1]
         self.checks_first = kind.update in _PREPARES or kind.update is WeightedMetric.update
         self._of_mean = _OF_MEAN.get(kind.compute)
         self.from_mean = None if self._of_mean is None else self._from_mean
@@ -118,7 +118,7 @@ class BuiltInMember(ExactMember):
     def _argument_names(self) -> list[str]:
         """The built-in class keeps each of its own arguments as an attribute."""
         parameters = inspect.signature(vars(self.built_in_class)["__init__"]).parameters.values()
-        return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+        return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD][1:]
 
     def describe(self) -> list[str]:
         settings = {**self.settings, "nonfinite": "skip"} if self.skips_nonfinite else self.settings
@@ -134,7 +134,7 @@ class BuiltInMember(ExactMember):
 
     def construct(self, arguments: dict[str, Any]) -> None:
         # An old pickle does not tell the built-in class's arguments from a subclass's attributes.
-        taken = {name: each for name, each in arguments.items() if name in ("nonfinite", *self._argument_names())}
+        taken = {name: value for name, value in arguments.items() if name in ("nonfinite", *self._argument_names())}
         blank: BuiltInMember = vars(self.built_in_class(**taken, name="blank"))[ATTRIBUTE]
         self.settings, self.skips_nonfinite = blank.settings, blank.skips_nonfinite
         self.metric.add_state("_tally", blank.tally)
@@ -152,7 +152,7 @@ class BuiltInMember(ExactMember):
     def keywords_among(self, given: dict[str, Any]) -> dict[str, Any]:
         taken = super().keywords_among(given)
         if taken and self.checks_first and self.tally.unused_keywords:
-            return {name: each for name, each in taken.items() if name not in self.tally.unused_keywords}
+            return {name: value for name, value in taken.items() if name not in self.tally.unused_keywords}
         return taken
 
     def prepare_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Commit:
@@ -161,7 +161,8 @@ class BuiltInMember(ExactMember):
         return _PREPARES[type(self.metric).update](self.metric, *args, **kwargs)
 
     def states_to_split(self) -> Sequence[State]:
-        # An update of a subclass may add to the tally many times or never. For those that age, only the last is a step.
+        # A subclass's update may add to the tally many times or never. If the tally forgets old data (`keep` < 1),
+        # only the last addition is a step.
         return self.states.all if self.tally.keep == 1 else self.states.declared
 
     def step_snapshot(self) -> Snapshot | None:
@@ -170,7 +171,7 @@ class BuiltInMember(ExactMember):
             batch.parts[:0] = self.tally.step_snapshot()
         if not self.checks_first and ((snapshot := super().step_snapshot()) is not None or declared):
             return snapshot
-        # A built-in update leaves any further states alone, so they are as they are for any batch.
+        # A built-in update leaves a subclass's further states alone, so their current values hold for any batch.
         return self.with_attributes_now(
             Snapshot([*self.tally.step_snapshot(), *self.states.snapshot(declared).parts]), 1
         )
@@ -208,7 +209,7 @@ class BuiltInMember(ExactMember):
         return self.transformed(self._of_mean(mean))
 
     def placed(self, numbers: Tensor) -> Tensor:
-        """A result where users expect it. For a device without float64, it has been worked out on the CPU."""
+        """The result on the metric's device. For a device without float64, it has been worked out on the CPU."""
         return numbers if has_float64(self.device) else widen(numbers, self.device)
 
     def transformed(self, numbers: Tensor) -> Tensor:
@@ -218,7 +219,7 @@ class BuiltInMember(ExactMember):
         return torch.as_tensor(transform(numbers), dtype=numbers.dtype).detach()
 
     def named(self, numbers: Tensor) -> Any:
-        """As a dict, if the rows in view have names."""
+        """The numbers as a dict if the rows being computed have names, and otherwise unchanged."""
         assert self.view is not None
         if (names := self.tally.labels if self.view.keys is None else self.view.keys) is None:
             return numbers
@@ -241,7 +242,7 @@ class BuiltInMember(ExactMember):
             totals: Totals = self.over_all_ranks("totals()", self.totals)
             return totals
         fields = (self.view.values[name] for name in FIELDS)
-        return Totals(*(self.named(each) if self.tally.is_vector else each.sum() for each in fields))
+        return Totals(*(self.named(field) if self.tally.is_vector else field.sum() for field in fields))
 
     # Saving.
 
@@ -251,7 +252,7 @@ class BuiltInMember(ExactMember):
 
     @property
     def obstacle_to_saving(self) -> str | None:
-        """A metric that a subclass holds is its user's to save."""
+        """Inner metrics are no obstacle here: if a subclass holds any, the user must save them."""
         return self.unsavable_state()
 
     @property
@@ -276,7 +277,7 @@ class BuiltInMember(ExactMember):
         fields = {
             name: saved.checked_vector(state["states"], name, subject, len(theirs)) for name in self.tally.reductions
         }
-        by_name = {name: torch.nn.functional.pad(each.cpu(), (1, 0))[rows] for name, each in fields.items()}
+        by_name = {name: torch.nn.functional.pad(field.cpu(), (1, 0))[rows] for name, field in fields.items()}
         new, gone = [name for name in mine if name not in row_of], sorted(row_of.keys() - set(mine))
         remarks = [f"the groups {new!r:.500} start empty"] * bool(new)
         remarks += [f"the saved groups {gone!r:.500} have no place"] * bool(gone)
@@ -312,7 +313,7 @@ class BuiltInMetric(ExactMetric):
 
 
 class WeightedMetric(BuiltInMetric):
-    """One that takes just ``(value, weight)``. A collection reads an input once for all its members of this kind."""
+    """A metric that takes just ``(value, weight)``. A collection reads an input once for all such members."""
 
     def update(self, value: Value, weight: Value | None = None) -> None:
         """Add ``value * weight`` to the sum and `weight` to the count. An element of weight 0 is not there.

@@ -67,7 +67,7 @@ class MetricCollection(torchmetrics.MetricCollection):
     ) -> None:
         check_sync_options(check_ranks is None or check_ranks, sync_timeout, name)
         super().__init__({}, prefix=prefix, postfix=postfix, compute_groups=False)
-        # Private, because a module refuses a member whose key is one of its attributes.
+        # These names are private, because a module refuses a member whose key is one of its attributes.
         self._name, self._group = name, process_group
         self._check_ranks, self._sync_timeout = check_ranks, sync_timeout
         self._members: dict[str, Member] = {}
@@ -78,12 +78,12 @@ class MetricCollection(torchmetrics.MetricCollection):
         """Add a member. It takes the collection's options, so they also hold when Lightning computes it alone."""
         if not isinstance(module, Metric):
             raise TypeError(f"Member {name!r} must be a torchmetrics.Metric, got {type(module).__name__}.")
-        nested = [] if self._group is None else [each for each in module.modules() if isinstance(each, Metric)]
-        if any(each.process_group not in (None, self._group) for each in nested):
+        nested = [] if self._group is None else [inner for inner in module.modules() if isinstance(inner, Metric)]
+        if any(inner.process_group not in (None, self._group) for inner in nested):
             raise ValueError(f"Member {name!r} has another `process_group` than its collection. Give only one of them.")
         super().add_module(name, module)
-        for each in nested:
-            each.process_group = self._group
+        for inner in nested:
+            inner.process_group = self._group
         self._members[name], self._feeding = member_for(module), None
         for member in self._members[name].fed_members:
             member.take_options(self._check_ranks, self._sync_timeout)
@@ -142,7 +142,7 @@ class MetricCollection(torchmetrics.MetricCollection):
 
     def _new_feeding(self) -> Feeding:
         feeding = Feeding(self._members)
-        # A compiled step that stored it would be compiled once more.
+        # Storing the feeding inside a compiled step would make that step compile again.
         if not torch.compiler.is_compiling():
             self._feeding = feeding
         return feeding
@@ -192,7 +192,7 @@ class MetricCollection(torchmetrics.MetricCollection):
         if together:
             plot: Any = super().plot(val, ax, together)
             return with_literal_legend(plot)
-        val = self._regroup(val) if isinstance(val, dict) else [self._regroup(each) for each in val]
+        val = self._regroup(val) if isinstance(val, dict) else [self._regroup(result) for result in val]
         return super().plot(val, ax)
 
     def _regroup(self, flat: dict[str, Any]) -> dict[str, Any]:
@@ -219,7 +219,7 @@ class MetricCollection(torchmetrics.MetricCollection):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # A process group cannot be copied, so the copy shares it. Stock members do not see to that themselves.
-        groups = [self._group, *(each.process_group for each in self.modules() if isinstance(each, Metric))]
+        groups = [self._group, *(module.process_group for module in self.modules() if isinstance(module, Metric))]
         memo.update({id(group): group for group in groups})
         copy = memo[id(self)] = type(self).__new__(type(self))
         copy.__setstate__(deepcopy(collection_pickles.state_to_copy(vars(self), self._members), memo))
@@ -246,9 +246,9 @@ def flattened(collection: MetricCollection, values: Mapping[str, Any]) -> dict[s
         if key not in values:
             continue
         value = values[key]  # type: ignore[index]
-        parts = {f"{key}/{part}": each for part, each in value.items()} if isinstance(value, dict) else {key: value}
-        for part, each in parts.items():
+        parts = {f"{key}/{part}": item for part, item in value.items()} if isinstance(value, dict) else {key: value}
+        for part, item in parts.items():
             if (name := f"{prefix}{part}{postfix}") in flat:
                 raise ValueError(f"The members {owners[name]!r} and {key!r} both have a result {name!r}. Rename one.")
-            flat[name], owners[name] = each, key
+            flat[name], owners[name] = item, key
     return flat

@@ -16,8 +16,8 @@ from ddp_metrics.sync.groups import GroupReference, is_distributed
 
 
 def state_to_copy(attributes: dict[str, Any], members: Mapping[str, Member]) -> dict[str, Any]:
-    """For a copy in this process, which shares the process groups."""
-    plain = {name: each for name, each in attributes.items() if name not in ("_members", "_feeding")}
+    """The collection's state for a copy in this process, which shares the original's process groups."""
+    plain = {name: value for name, value in attributes.items() if name not in ("_members", "_feeding")}
     latest = {key: member.latest.value for key, member in members.items() if exact_member_of(member.metric) is None}
     return {**plain, KEY: {"version": VERSION, "last_computed": latest, "group": None, "groups": {}}}
 
@@ -26,17 +26,17 @@ def state_of(attributes: dict[str, Any], members: Mapping[str, Member]) -> dict[
     state = state_to_copy(attributes, members)
     state["_group"], state[KEY]["group"] = group_as_data(state["_group"])
     state["_modules"] = {
-        key: _without_groups(each, key, state[KEY]["groups"]) for key, each in state["_modules"].items()
+        key: _without_groups(metric, key, state[KEY]["groups"]) for key, metric in state["_modules"].items()
     }
     return state
 
 
 def _without_groups(module: Module, path: str, groups: dict[str, Any]) -> Module:
-    """The module, or a shallow copy if a stock metric in it has a group. Those are noted in `groups` by their path."""
+    """The module, or a shallow copy if a stock metric in it has a group. Each group goes into `groups` by path."""
     if exact_member_of(module) is not None:
         return module
     known = len(groups)
-    children = {name: _without_groups(each, f"{path}.{name}", groups) for name, each in module.named_children()}
+    children = {name: _without_groups(child, f"{path}.{name}", groups) for name, child in module.named_children()}
     group = group_as_data(module.process_group)[1] if isinstance(module, Metric) else None
     if group is None and len(groups) == known:
         return module

@@ -1,4 +1,4 @@
-"""All that stands behind an `ExactMetric`, so that the class itself leaves its subclasses every name."""
+"""The implementation of `ExactMetric`, kept in a separate object so that its names cannot clash with a subclass's."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class ExactMember(Member):
         self.shows_totals_on_step = False
         """Whether its value for a step is what `compute` gives then, as for a running total."""
         self.around_replacing: Callable[[], AbstractContextManager[None]] = nullcontext
-        """Whoever needs to know of a reset or a load puts a context manager here."""
+        """Entered around each reset or load. Code that needs to know of those events replaces this attribute."""
         self.warn_once = WarnOnce()
         self._loaded_alone_at: int | None = None
 
@@ -82,7 +82,7 @@ class ExactMember(Member):
         self.layout = f"{type(self.metric).__name__}({', '.join(self.describe())})"
 
     def describe(self) -> list[str]:
-        return [str(each.packed_as or f"{each.name}: gathered") for each in self.states.declared]
+        return [str(state.packed_as or f"{state.name}: gathered") for state in self.states.declared]
 
     def before_assigning(self, name: str, value: Any) -> None:
         """An option that is assigned to the metric must take effect, or be refused."""
@@ -105,13 +105,13 @@ class ExactMember(Member):
         self.states.move(device)
         if not is_compiling():
             self.latest.value = map_tensors(
-                self.latest.value, lambda each: each if each.is_meta else transfer(each, device)
+                self.latest.value, lambda tensor: tensor if tensor.is_meta else transfer(tensor, device)
             )
 
     def move_to_input(self, device: torch.device) -> None:
-        """Go to an input's device. One that holds a network stays where its user has put it, as in torchmetrics."""
+        """Go to an input's device. A metric with parameters stays where its user has put it, as in torchmetrics."""
         if self.states.device.type == "meta" or not list(self.metric.parameters()):
-            if not is_compiling() and any(not each.is_meta for each in self.metric.buffers()):
+            if not is_compiling() and any(not buffer.is_meta for buffer in self.metric.buffers()):
                 self.metric.to(device)
             self.move(device)
 
@@ -137,7 +137,7 @@ class ExactMember(Member):
             self.states.restore(values, keys)
 
     def with_attributes_now(self, snapshot: Snapshot, updates: int) -> Snapshot:
-        """With what `compute` may read beside the states."""
+        """Add to the snapshot what `compute` may read beside the states: the attributes and the update count."""
         snapshot.attributes = None if is_compiling() else dict(vars(self.metric))
         snapshot.local_update_count = updates
         return snapshot.with_update_count(updates) if self.reads_update_count else snapshot
@@ -170,7 +170,7 @@ class ExactMember(Member):
     def step_snapshot(self) -> Snapshot | None:
         batch = self.own_update.batch
         if self.keeps_steps:
-            # It is wanted again, and a reduction or a formula may change it.
+            # Hand out a copy: the batch will be needed again, and a reduction or a formula may change it.
             batch = batch and Snapshot(deepcopy(batch.parts))
         else:
             self.own_update.batch = None
@@ -180,7 +180,7 @@ class ExactMember(Member):
 
     def step_value(self) -> Any:
         self.has_shown_a_step = True
-        # Lightning reads it again after the call, and that must not cost a second collective.
+        # Lightning reads the step value again after the call, and that must not cost a second collective.
         if "step" in (known := self.states.log.remembered()):
             return known["step"]
         if (snapshot := self.step_snapshot()) is None:
@@ -202,7 +202,7 @@ class ExactMember(Member):
     def evaluate_step(self, snapshot: Snapshot) -> Any:
         self.has_shown_a_step = True
         value = self._evaluate(snapshot, self.formula, is_global=False, is_local=not self.metric.dist_sync_on_step)
-        # Otherwise it is worked out anew, since the replay of a CUDA graph would not drop it.
+        # A built-in update's local value is not cached, since the replay of a CUDA graph would not clear the cache.
         if self.metric.dist_sync_on_step or not self.checks_first:
             self.states.log.remember("step", value)
         return value
@@ -263,7 +263,7 @@ class ExactMember(Member):
 
     @property
     def computes_at_once(self) -> bool:
-        is_gathered = any(each.packed_as is None for each in self.states.declared)
+        is_gathered = any(state.packed_as is None for state in self.states.declared)
         return is_gathered or bool(self.inner_metrics)
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
@@ -286,7 +286,7 @@ class ExactMember(Member):
         return self.evaluate_locally(self.snapshot(), self.formula if self.view is None else self.inherited_formula)
 
     def over_all_ranks(self, call: str, formula: Callable[[], Any]) -> Any:
-        """Another formula than `compute`, on the same states."""
+        """Run a formula other than `compute` on the states reduced over all ranks."""
         return uncompiled(lambda: self._evaluate_reduced(self.as_member_set().global_snapshots(call)[""], formula))
 
     def evaluate_locally(self, snapshot: Snapshot, formula: Callable[[], Any]) -> Any:
@@ -363,20 +363,22 @@ class ExactMember(Member):
 
     def unsavable_state(self) -> str | None:
         obstacles = (
-            unsavable_state(each.name, each in self.states.lists, each.reductions[each.name])
-            for each in self.states.declared
+            unsavable_state(state.name, state in self.states.lists, state.reductions[state.name])
+            for state in self.states.declared
         )
         return next(filter(None, obstacles), None)
 
     @property
     def declared_shapes(self) -> dict[str, torch.Size]:
         return {
-            each.name: each.default(each.name).shape for each in self.states.declared if isinstance(each, TensorState)
+            state.name: state.default(state.name).shape
+            for state in self.states.declared
+            if isinstance(state, TensorState)
         }
 
     def checked_states(self, states: Mapping[str, Any], keys: Any, subject: str) -> tuple[dict[str, Any], Keys]:
         values = {}
-        for name, default in ((each.name, each.default(each.name)) for each in self.states.declared):
+        for name, default in ((state.name, state.default(state.name)) for state in self.states.declared):
             values[name] = state = saved.checked_like(states, name, subject, default)
             if isinstance(default, Tensor) and default.dtype is torch.int64 and state.is_floating_point():
                 raise Mismatch(f"{subject} holds floats in the state {name!r}, which holds integers here.")

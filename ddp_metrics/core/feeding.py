@@ -25,12 +25,12 @@ def _each_once(members: Mapping[str, Member]) -> tuple[list[KeyedMember], str | 
     """The metrics to feed, less those that a wrapper among them feeds; and why that cannot work, if it cannot."""
     fed: dict[int, KeyedMember] = {}
     for key, member in members.items():
-        for each in member.fed_members:
-            if id(each.metric) not in fed:
-                fed[id(each.metric)] = KeyedMember(key, each)
-    inner_of = {identity: each.member.inner_metrics for identity, each in fed.items()}
-    wrapped = {id(each) for inner in inner_of.values() for each in inner}
-    outermost = {identity: each for identity, each in fed.items() if identity not in wrapped}
+        for fed_member in member.fed_members:
+            if id(fed_member.metric) not in fed:
+                fed[id(fed_member.metric)] = KeyedMember(key, fed_member)
+    inner_of = {identity: keyed.member.inner_metrics for identity, keyed in fed.items()}
+    wrapped = {id(metric) for inner in inner_of.values() for metric in inner}
+    outermost = {identity: keyed for identity, keyed in fed.items() if identity not in wrapped}
     wrapped_by: dict[int, str] = {}
     obstacle = None
     for identity, (key, _) in outermost.items():
@@ -45,16 +45,16 @@ def _each_once(members: Mapping[str, Member]) -> tuple[list[KeyedMember], str | 
 
 
 class Feeding:
-    """All that can be worked out once, for as long as the members stay the same."""
+    """The plan for updating a collection's members. It is made once, and holds while the members stay the same."""
 
     def __init__(self, members: Mapping[str, Member]) -> None:
         self._members = members
         fed, self._obstacle = _each_once(members)
-        self._checked = [each for each in fed if each.member.checks_first]
-        self._unchecked = [each for each in fed if not each.member.checks_first]
-        self._bundled = [each for each in self._checked if each.member.bundled is not None]
-        self._unbundled = [each for each in self._checked if each.member.bundled is None]
-        tallies = [each.member.bundled for each in self._bundled if each.member.bundled is not None]
+        self._checked = [keyed for keyed in fed if keyed.member.checks_first]
+        self._unchecked = [keyed for keyed in fed if not keyed.member.checks_first]
+        self._bundled = [keyed for keyed in self._checked if keyed.member.bundled is not None]
+        self._unbundled = [keyed for keyed in self._checked if keyed.member.bundled is None]
+        tallies = [keyed.member.bundled for keyed in self._bundled if keyed.member.bundled is not None]
         self._bundle = Bundle(tallies) if tallies else None
         self._whole_bundle = self._bundle if len(tallies) == len(fed) else None
         self._confusion = _first_confusion(fed)
@@ -79,11 +79,13 @@ class Feeding:
             self.update(args, kwargs)
         else:
             commits = self._prepare(args, kwargs)
-            values = {id(each.metric): each.call(args, each.keywords_among(kwargs)) for _, each in self._unchecked}
+            values = {
+                id(member.metric): member.call(args, member.keywords_among(kwargs)) for _, member in self._unchecked
+            }
             for commit in commits:
                 commit()
-        # Those that sync on step do so together. Each remembers its value, so that it need not sync again below.
-        if synced := {key: each for key, each in self._checked if each.metric.dist_sync_on_step}:
+        # Members that sync on step do so together. Each remembers its value, so that it need not sync again below.
+        if synced := {key: member for key, member in self._checked if member.metric.dist_sync_on_step}:
             uncompiled(lambda: member_set._replace(members=synced).remember_step_values())
 
         def value_of(member: Member) -> Any:
@@ -117,7 +119,7 @@ class Feeding:
             raise TypeError(self._confusion[1])
         if kwargs:
             _require_taken(kwargs, [*self._bundled[:1], *self._unbundled, *self._unchecked])
-        commits = _prepared([(each, args) for each in self._unbundled], kwargs)
+        commits = _prepared([(keyed, args) for keyed in self._unbundled], kwargs)
         if self._bundle is not None:
             try:
                 commits.append(self._bundle.prepare(*args, **self._bundled[0].member.keywords_among(kwargs)))
@@ -128,10 +130,10 @@ class Feeding:
         return commits
 
     def _with_shared_updates(self) -> Sequence[tuple[Member, Callable[..., Any] | None]]:
-        """The members whose own code checks the input. One with a shared update stands for all that share it."""
+        """The members whose own code checks the input. Of a group that shares an update, only the first is listed."""
         if is_compiling() or len(self._unchecked) < 2:
             return [(member, None) for _, member in self._unchecked]
-        if self._shared is None or not all(each.is_still_right() for _, each in self._shared if each):  # type: ignore[attr-defined]
+        if self._shared is None or not all(update.is_still_right() for _, update in self._shared if update):  # type: ignore[attr-defined]
             members = [member for _, member in self._unchecked]
             self._shared = [
                 (members[group[0]], SharedUpdate([members[at].metric for at in group]) if len(group) > 1 else None)
@@ -172,7 +174,7 @@ def _prepared(calls: Sequence[tuple[KeyedMember, Sequence[Any]]], kwargs: dict[s
     try:
         for fed, args in calls:
             plans.append((fed, fed.member.plan_update(args, fed.member.keywords_among(kwargs), shared)))
-        for fed, prepare in plans:  # noqa: B007 - an error names it
+        for fed, prepare in plans:  # noqa: B007 - the handler below reads `fed`
             commits.append(prepare())
     except (TypeError, ValueError) as error:
         raise _naming(fed, error) from None
@@ -181,7 +183,7 @@ def _prepared(calls: Sequence[tuple[KeyedMember, Sequence[Any]]], kwargs: dict[s
 
 def _naming(fed: KeyedMember, error: Exception) -> Exception:
     text = str(error)
-    # Python's own message for a wrong number of arguments.
+    # Python's message for a wrong number of arguments would name a method of `Bundle`, which the user never called.
     for stand_in in (Bundle.add, Bundle.prepare):
         text = text.replace(f"{stand_in.__qualname__}()", f"{type(fed.member.metric).__name__}.update()")
     return type(error)(f"Member {fed.key!r}: {text}")

@@ -27,7 +27,7 @@ _SIGNS_OF_DATA: Final = Declared("signs_of_data", "sum", torch.Size(), is_floati
 
 
 class Mismatch(ValueError):
-    """A saved state is whole, but of another metric."""
+    """A saved state is undamaged, but belongs to another metric."""
 
 
 class Member(ABC):
@@ -65,19 +65,21 @@ class Member(ABC):
 
     def read_signature(self) -> None:
         parameters = internals.update_signature(self.metric).parameters.values()
-        self.positionals = [each.name for each in parameters if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+        self.positionals = [
+            parameter.name for parameter in parameters if parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD
+        ]
         kinds = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
-        self._keywords = {each.name for each in parameters if each.kind in kinds}
-        self._takes_any_keyword = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
+        self._keywords = {parameter.name for parameter in parameters if parameter.kind in kinds}
+        self._takes_any_keyword = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
 
     def keywords_among(self, given: dict[str, Any]) -> dict[str, Any]:
         if self._takes_any_keyword or not given:
             return given
-        return {name: each for name, each in given.items() if name in self._keywords}
+        return {name: value for name, value in given.items() if name in self._keywords}
 
     @property
     def fed_members(self) -> list[Member]:
-        """Those whose update is its update."""
+        """The members that must be updated in order to update this member."""
         return [self]
 
     @property
@@ -101,7 +103,7 @@ class Member(ABC):
             return self.metric(*args, **kwargs)
 
     def step_snapshot(self) -> Snapshot | None:
-        """The states as if there had been no update but the latest, unless nobody has kept those."""
+        """The states as if there had been no update but the latest, or None if they were not kept."""
         return None
 
     def evaluate_step(self, snapshot: Snapshot) -> Any:
@@ -120,11 +122,11 @@ class Member(ABC):
 
     @property
     def options(self) -> tuple[bool | None, float | None]:
-        """`check_ranks` and `sync_timeout`, or None for each that it has no say in."""
+        """`check_ranks` and `sync_timeout`, with None for an option that the metric does not have."""
         return None, None
 
     def route(self, *, on_step: bool = False) -> Route | None:
-        """Whom it reduces with, or None if it keeps to itself."""
+        """The ranks that the metric reduces with, or None if it does not sync."""
         if not internals.wants_sync(self.metric, on_step=on_step):
             return None
         return route_through(self.metric.process_group, self.metric.dist_sync_fn)
@@ -148,7 +150,7 @@ class Member(ABC):
     def compute_local(self) -> Any: ...
 
     def signs_of_data(self) -> NumberPart:
-        """A number to add up over the ranks, which is above 0 if this one has had data. It makes no host sync."""
+        """A number to add up over the ranks, which is above 0 if this rank has had data. It takes no host sync."""
         metrics = [self.metric, *self.inner_metrics]
         signs = [torch.tensor(any(metric.update_called for metric in metrics), device=CPU)]
         if not signs[0]:
@@ -172,13 +174,13 @@ class Member(ABC):
 
     @property
     def declared_shapes(self) -> dict[str, torch.Size]:
-        """Those of the tensors that `add_state` was given."""
+        """The shapes of the tensors that `add_state` was given."""
         return {}
 
     @property
     @abstractmethod
     def obstacle_to_saving(self) -> str | None:
-        """Why one rank holding the reduced states is not as good as each holding its own, if it is not."""
+        """Why the reduced states, loaded on one rank, could not replace each rank's own states; None if they can."""
 
     @abstractmethod
     def checked_states(self, states: Mapping[str, Any], keys: Any, subject: str) -> tuple[dict[str, Any], Keys]:
@@ -195,7 +197,7 @@ class Member(ABC):
     """Its update count when it was loaded with no process group, so that every process took the totals."""
 
     def claim_loaded_totals(self) -> None:
-        """Leave those totals to the first rank, if there are ranks by now and it has had no update since."""
+        """Keep totals that every process loaded on the first rank only, if a group exists now and no update came."""
         if self._has_met_ranks() and not self.is_updated_since_loading:
             self.loaded_alone_at = None
             if rank_and_size(self.metric.process_group)[0] != 0:
@@ -251,4 +253,4 @@ def with_attributes(metric: Metric, attributes: dict[str, Any] | None, *, keep_c
     finally:
         object.__setattr__(metric, "__dict__", own)
     if keep_changes and (len(lent) != len(attributes) or any(map(is_not, lent.values(), attributes.values()))):
-        own.update({name: each for name, each in lent.items() if attributes.get(name, lent) is not each})
+        own.update({name: value for name, value in lent.items() if attributes.get(name, lent) is not value})

@@ -21,7 +21,7 @@ def is_from_torchmetrics(function: object) -> bool:
 
 class MethodCode(NamedTuple):
     functions: tuple[FunctionType, ...]
-    """The method, and all of its class's that it may call."""
+    """The method, and all methods of its class that it may call."""
     names: frozenset[str]
     """Every attribute and global that they name."""
 
@@ -31,9 +31,9 @@ class MethodCode(NamedTuple):
 
     @property
     def reads_update_count(self) -> bool:
-        """Also in a function of their module that they call."""
-        called = [each.__globals__.get(name) for each in self.functions for name in self.names]
-        codes = [code for each in called if isinstance(each, FunctionType) for code in _within(each.__code__)]
+        """Whether the methods read the update count, directly or in a global function that they call."""
+        called = [function.__globals__.get(name) for function in self.functions for name in self.names]
+        codes = [code for callee in called if isinstance(callee, FunctionType) for code in _within(callee.__code__)]
         return not _UPDATE_COUNT_NAMES.isdisjoint(self.names.union(*(code.co_names for code in codes)))
 
     def assigned_attributes(self) -> frozenset[str]:
@@ -42,21 +42,24 @@ class MethodCode(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _assigned_by(functions: tuple[FunctionType, ...]) -> frozenset[str]:
-    steps = (
-        step for function in functions for code in _within(function.__code__) for step in dis.get_instructions(code)
+    instructions = (
+        instruction
+        for function in functions
+        for code in _within(function.__code__)
+        for instruction in dis.get_instructions(code)
     )
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+    return frozenset(instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR")
 
 
 @lru_cache(maxsize=1024)
 def code_of(kind: type, method: str) -> MethodCode:
-    """It does not follow what `torchmetrics.Metric` itself defines, such as `device`."""
+    """The code that a method may run, leaving out what `torchmetrics.Metric` itself defines, such as `device`."""
     functions, names, waiting = [], {method}, [method]
     while waiting:
         if (name := waiting.pop()) == method or not hasattr(Metric, name):
             for function in _functions_named(kind, name):
                 functions.append(function)
-                used = {each for code in _within(function.__code__) for each in code.co_names}
+                used = {used_name for code in _within(function.__code__) for used_name in code.co_names}
                 waiting += sorted(used - names)
                 names |= used
     return MethodCode(tuple(functions), frozenset(names))
@@ -64,11 +67,13 @@ def code_of(kind: type, method: str) -> MethodCode:
 
 def _functions_named(kind: type, name: str) -> list[FunctionType]:
     """What `self.name` or `super().name` may run."""
-    found = [vars(each)[name] for each in kind.__mro__ if name in vars(each)]
-    bare = [getattr(each, "fget", None) or getattr(each, "__func__", each) for each in found]
-    functions = [each for each in bare if isinstance(each, FunctionType)]
+    found = [vars(base)[name] for base in kind.__mro__ if name in vars(base)]
+    bare = [getattr(attribute, "fget", None) or getattr(attribute, "__func__", attribute) for attribute in found]
+    functions = [function for function in bare if isinstance(function, FunctionType)]
     return [
-        each for each in dict.fromkeys([*functions, *map(inspect.unwrap, functions)]) if isinstance(each, FunctionType)
+        function
+        for function in dict.fromkeys([*functions, *map(inspect.unwrap, functions)])
+        if isinstance(function, FunctionType)
     ]
 
 

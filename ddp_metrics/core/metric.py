@@ -201,7 +201,7 @@ class ExactMetric(MetricHooks):
     ) -> None:
         """Replace the states with their global values until `unsync`, in one collective."""
         member = self._exact_member
-        # Inside `compute`, the states are as they should be.
+        # Inside `compute`, the metric already shows the states that the result needs.
         if not should_sync or member.view is not None:
             return
         if member.unsynced is not None:
@@ -221,7 +221,7 @@ class ExactMetric(MetricHooks):
         """Copies of this rank's states."""
         member = self._exact_member
         values = member.states.snapshot().values() if member.view is None else member.view.values
-        copies: dict[str, Any] = map_tensors(values, lambda each: each.clone(memory_format=torch.contiguous_format))
+        copies: dict[str, Any] = map_tensors(values, lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
         return copies
 
     @property

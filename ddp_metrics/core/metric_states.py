@@ -20,19 +20,19 @@ class MetricStates:
         self.all: list[State] = []
         self.by_name: dict[str, State] = {}
         self.declared: list[TensorState | ListState] = []
-        """Those that the metric's own code works on: all but a tally."""
+        """The states that the metric's own code works on: all but a tally."""
         self.lists: list[ListState] = []
         self.device = _canonical(torch.get_default_device())
-        """Where the declared ones are."""
+        """The device of the declared states."""
         self.holds_restored_data = False
-        """Whether some of their data has not come from an update since the last reset."""
+        """Whether the states were loaded or assigned to since the last reset, rather than only updated."""
 
     def add(self, state: State) -> None:
-        """It takes the place of any with the same name."""
-        self.all = [*(each for each in self.all if each.reductions.keys().isdisjoint(state.reductions)), state]
-        self.by_name = {name: each for each in self.all for name in each.reductions}
-        self.declared = [each for each in self.all if isinstance(each, (TensorState, ListState))]
-        self.lists = [each for each in self.all if isinstance(each, ListState)]
+        """Add a state, replacing any that has a field of the same name."""
+        self.all = [*(old for old in self.all if old.reductions.keys().isdisjoint(state.reductions)), state]
+        self.by_name = {name: kept for kept in self.all for name in kept.reductions}
+        self.declared = [kept for kept in self.all if isinstance(kept, (TensorState, ListState))]
+        self.lists = [kept for kept in self.all if isinstance(kept, ListState)]
         if state.device.type != "cpu":
             self.device = state.device
 
@@ -42,7 +42,7 @@ class MetricStates:
         self.device, self.log.cache = _canonical(device), None
 
     def leave_meta(self) -> None:
-        """A metric that was built on the meta device and never updated is empty, and not unknown."""
+        """Give blank CPU states to a metric that was built on the meta device and never updated, since it is empty."""
         if not self.log.has_step and any(state.device.type == "meta" for state in self.all):
             self.move(CPU)
 
@@ -83,8 +83,8 @@ class MetricStates:
 
     @property
     def add_up_over_batches(self) -> bool:
-        """A tensor that is reduced by None would be stacked."""
-        return all(isinstance(each, ListState) or each.reductions[each.name] is not None for each in self.declared)
+        """False if a tensor state is reduced by None, since merging two batches would stack it."""
+        return all(isinstance(state, ListState) or state.reductions[state.name] is not None for state in self.declared)
 
     def undoing(self) -> Callable[[], None]:
         """A function that puts the states and the count of updates back as they are now."""
@@ -109,5 +109,5 @@ class MetricStates:
 
 
 def _canonical(device: torch.device) -> torch.device:
-    """So that `is` tells the CPU."""
+    """Map every CPU device to the constant `CPU`, so that callers can compare with `is`."""
     return CPU if device.type == "cpu" else device

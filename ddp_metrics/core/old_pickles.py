@@ -27,7 +27,8 @@ _OLD_ATTRIBUTES: Final = (
     *("_table", "_skip", "_latest", "_identity", "_keywords", "_unsynced", "_layout_text"),
     *("_defaults", "_reductions", "_persistent"),
 )
-# A row of a table had the three totals in these columns. These states had the first of them in further rows.
+# A row of a table had the three totals in the columns `_TOTALS`. The states in `_FURTHER_ROWS` were in the first of
+# those columns, each in the row given here.
 _TOTALS: Final = slice(3, 6)
 _FURTHER_ROWS: Final = {"num_bytes": 1, "nans": 1, "peak": 2}
 
@@ -53,7 +54,7 @@ def converted_metric(state: dict[str, Any]) -> dict[str, Any]:
     elif further:
         rows = rows[:1]
     gone = {*_OLD_ATTRIBUTES, *(("_row_of", "_seen", "_step_keys") if keys is not None else ())}
-    attributes = {name: each for name, each in state.items() if name not in gone}
+    attributes = {name: value for name, value in state.items() if name not in gone}
     attributes["process_group"], group = pickles.group_as_data(state["process_group"])
     built, _, copied = state["_identity"].partition(", copied at ")
     return {
@@ -82,9 +83,9 @@ def converted_collection(state: dict[str, Any]) -> dict[str, Any]:
     """The state of a pickled collection in today's form."""
     if pickles.KEY in state:
         return state
-    attributes = {name: each for name, each in state.items() if name != "_latest_of_stock"}
+    attributes = {name: value for name, value in state.items() if name != "_latest_of_stock"}
     attributes["_group"], group = pickles.group_as_data(state["_group"])
-    latest = {key: each.value for key, each in state["_latest_of_stock"].items()}
+    latest = {key: record.value for key, record in state["_latest_of_stock"].items()}
     return {
         **attributes,
         pickles.KEY: {"version": pickles.VERSION, "last_computed": latest, "group": group, "groups": {}},

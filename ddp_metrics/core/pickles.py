@@ -12,18 +12,18 @@ from ddp_metrics.sync.identity import Identity
 
 KEY: Final = "ddp_metrics"
 VERSION: Final = 2
-# These are made anew from the rest.
+# These attributes are not pickled, but rebuilt from the others.
 _DERIVED: Final = (ATTRIBUTE, "_defaults", "_reductions", "_persistent")
 
 
 def group_as_data(group: Any) -> tuple[Any, Any]:
-    """What may stand as the attribute in a pickle, and the name and ranks of a group that may not."""
+    """``(None, (name, ranks))`` for a process group, which pickle refuses, and ``(group, None)`` for anything else."""
     reference = GroupReference.to(group)
     return (None, (reference.name, reference.ranks)) if isinstance(reference, GroupReference) else (group, None)
 
 
 def state_of(member: ExactMember, attributes: dict[str, Any]) -> dict[str, Any]:
-    plain = {name: each for name, each in attributes.items() if name not in _DERIVED and not isinstance(each, State)}
+    plain = {name: value for name, value in attributes.items() if name not in _DERIVED and not isinstance(value, State)}
     plain["process_group"], group = group_as_data(attributes["process_group"])
     snapshot = member.states.snapshot()
     return {
@@ -32,12 +32,13 @@ def state_of(member: ExactMember, attributes: dict[str, Any]) -> dict[str, Any]:
             "version": VERSION,
             "arguments": member.construction(),
             "declared": [
-                (each.name, each.default(each.name), each.reductions[each.name]) for each in member.states.declared
+                (state.name, state.default(state.name), state.reductions[state.name])
+                for state in member.states.declared
             ],
             "persistent": dict(attributes["_persistent"]),
             "states": snapshot.exact_values(),
             "keys": snapshot.keys,
-            # A tensor, so that `map_location` moves it.
+            # The device is saved as an empty tensor, so that `map_location` applies to it.
             "device": torch.empty(0, device=member.device),
             "unsynced": member.unsynced,
             "update_count": member.states.log.count,
@@ -59,7 +60,7 @@ def split(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             f"This pickle has format version {ours['version']}, and this release of ddp_metrics reads up to version "
             f"{VERSION}. Upgrade ddp_metrics."
         )
-    return {name: each for name, each in state.items() if name != KEY}, ours
+    return {name: value for name, value in state.items() if name != KEY}, ours
 
 
 def revive(member: ExactMember, ours: dict[str, Any]) -> None:

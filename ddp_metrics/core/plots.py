@@ -25,10 +25,10 @@ def with_literal_legend(plot: tuple[Any, Any]) -> tuple[Any, Any]:
 
 def with_all_keys(val: Any) -> Any:
     """A history of dict results with a gap wherever one lacks a key. Anything else is left as it is."""
-    if not isinstance(val, Sequence) or not all(isinstance(each, Mapping) for each in val):
+    if not isinstance(val, Sequence) or not all(isinstance(result, Mapping) for result in val):
         return val
-    gaps = {key: tensor(nan) for each in val for key in each}
-    return [{**gaps, **{key: part.cpu() for key, part in each.items()}} for each in val]
+    gaps = {key: tensor(nan) for result in val for key in result}
+    return [{**gaps, **{key: part.cpu() for key, part in result.items()}} for result in val]
 
 
 def plot_breakdown(result: Tensor | dict[str, Tensor], ax: Any, quantity: str) -> tuple[Any, Any]:
@@ -36,7 +36,7 @@ def plot_breakdown(result: Tensor | dict[str, Tensor], ax: Any, quantity: str) -
     ax = _axes(ax)
     # `parse_math=False` keeps a name with dollar signs as text.
     if isinstance(result, dict):
-        bars = ax.barh(range(len(result)), [each.item() for each in result.values()])
+        bars = ax.barh(range(len(result)), [value.item() for value in result.values()])
         ax.bar_label(bars, fmt="%.4g", padding=3)
         ax.set_yticks(range(len(result)), list(result), parse_math=False)
         ax.set_ylim(max(len(result), 1) - 0.5, -0.5)
@@ -73,7 +73,7 @@ def plot_rank_spread(results: Results, ax: Any, quantity: str) -> tuple[Any, Any
     ax, steps, columns = _history(results, ax, quantity, ("low", "high", "low_rank", "high_rank"))
     for end, extreme, offset in [("low", min, -12), ("high", max, 5)]:
         ax.plot(steps, columns[end], marker=_marker(results), label=end)
-        if finite := [at for at, each in enumerate(columns[end]) if isfinite(each)]:
+        if finite := [at for at, value in enumerate(columns[end]) if isfinite(value)]:
             at = extreme(finite, key=columns[end].__getitem__)
             text, point = f"rank {columns[f'{end}_rank'][at]:.0f}", (steps[at], columns[end][at])
             ax.annotate(text, point, (0, offset), textcoords="offset points", ha="center")
@@ -89,7 +89,7 @@ def _history(
     """Labelled axes, the steps, and each name's numbers. One result spans the width, so that it shows as lines do."""
     history = [results] * 2 if isinstance(results, Mapping) else results
     if not isinstance(history, Sequence) or not all(
-        isinstance(one, Mapping) and one.keys() >= {*names} for one in history
+        isinstance(result, Mapping) and result.keys() >= {*names} for result in history
     ):
         raise ValueError(
             f"`val` must be a dict with the keys {list(names)}, or a list of them, got {describe(results)}."
@@ -102,7 +102,7 @@ def _history(
     else:
         ax.set_xlabel("step")
         ax.locator_params(axis="x", integer=True)
-    return ax, list(range(len(history))), {name: [float(one[name]) for one in history] for name in names}
+    return ax, list(range(len(history))), {name: [float(result[name]) for result in history] for name in names}
 
 
 def _marker(results: Results) -> str | None:

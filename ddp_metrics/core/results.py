@@ -47,7 +47,7 @@ class Snapshot:
         self.local_update_count = 0
         self.is_of_several_ranks = False
         self.wants_reset = False
-        """Whether the formula has called `reset`. Only a caller that blocks honours that: later, it would lose data."""
+        """Whether the formula has called `reset`. Only a blocking caller honours that: a late reset loses data."""
 
     def with_update_count(self, updates: int) -> Snapshot:
         """Let the number of updates add up over the ranks too, as the state `UPDATE_COUNT`."""

@@ -32,7 +32,7 @@ def _may_share(metric: Metric) -> bool:
 
 
 def _settings_of(metric: Metric) -> tuple[Hashable, dict[str, Any]]:
-    """What must be equal in all that share an update, and what must be equal wherever two of them both have it.
+    """The settings that metrics must match to share an update, and those that must match only if both have them.
 
     The states' values never count, since they can be equal by chance.
     """
@@ -60,7 +60,7 @@ def _frozen(setting: Any) -> tuple[Any, ...]:
 def alike(metrics: Sequence[Metric]) -> list[list[int]]:
     """The indices of the metrics, in groups that can share an update."""
     groups: list[list[int]] = []
-    # By what is decisive, and then by the names of a group's other settings.
+    # The groups so far, keyed by their decisive settings and then by the names of their other settings.
     candidates: dict[Hashable, dict[frozenset[str], list[tuple[dict[str, Hashable], list[int]]]]] = {}
     twins: dict[Hashable, list[int]] = {}
     for index, metric in enumerate(metrics):
@@ -68,10 +68,15 @@ def alike(metrics: Sequence[Metric]) -> list[list[int]]:
             groups.append([index])
             continue
         decisive, settings = _settings_of(metric)
-        if (group := twins.get(exactly := (decisive, frozenset(settings.items())))) is None:
+        if (group := twins.get(exact_key := (decisive, frozenset(settings.items())))) is None:
             by_names, names = candidates.setdefault(decisive, {}), frozenset(settings)
-            # One with the same names and no twin differs in a value.
-            others = (other for its_names, some in by_names.items() if its_names != names for other in some)
+            # Skip groups with the same setting names: there was no exact match, so they differ in a value.
+            others = (
+                other
+                for group_names, known_groups in by_names.items()
+                if group_names != names
+                for other in known_groups
+            )
             known, group = next(
                 (other for other in others if all(other[0].get(name, mine) == mine for name, mine in settings.items())),
                 ({}, []),
@@ -80,7 +85,7 @@ def alike(metrics: Sequence[Metric]) -> list[list[int]]:
             if not group:
                 by_names.setdefault(names, []).append((known, group))
                 groups.append(group)
-        twins[exactly] = group
+        twins[exact_key] = group
         group.append(index)
     return groups
 
@@ -122,7 +127,7 @@ class SharedUpdate:
             attributes = vars(metric)
             for name, amount in zip(names, added, strict=True):
                 state = attributes[name]
-                # In place on a GPU where it can be, so that a captured CUDA graph stays valid.
+                # On a GPU, add in place where possible, so that a captured CUDA graph stays valid.
                 if (
                     state.is_cuda
                     and state.shape == amount.shape

@@ -71,7 +71,7 @@ class StockMember(Member):
 
     @property
     def obstacle_to_saving(self) -> str | None:
-        obstacles = (unsavable_state(name, isinstance(each[0], list), each[1]) for name, each in self._states.items())
+        obstacles = (unsavable_state(name, isinstance(spec[0], list), spec[1]) for name, spec in self._states.items())
         return next(filter(None, obstacles), None)
 
     @property
@@ -86,9 +86,11 @@ class StockMember(Member):
     def restore(self, values: Mapping[str, Any], keys: Keys) -> None:
         for name in self._states:
             setattr(
-                self.metric, name, map_tensors(values[name], lambda each: transfer(each.clone(), self.metric.device))
+                self.metric,
+                name,
+                map_tensors(values[name], lambda tensor: transfer(tensor.clone(), self.metric.device)),
             )
-        # At 0, its own `compute` would warn that it has no data.
+        # With an update count of 0, the metric's own `compute` would warn that it has no data.
         vars(self.metric).update(internals.with_update_count(values.get(UPDATE_COUNT, 1)))
 
     @property

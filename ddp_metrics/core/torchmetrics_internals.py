@@ -76,12 +76,12 @@ def own_buffers(metric: Metric) -> list[Any]:
 
 
 def version_of(tensor: Tensor | None) -> int:
-    """It grows with each change in place."""
+    """A counter that grows with each in-place change of the tensor."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 def note_update(metric: Metric) -> None:
-    """What the stock wrapper of `update` does, for an update that was made in its place."""
+    """What the stock wrapper of `update` does, for an update that has bypassed the wrapper."""
     attributes = vars(metric)
     attributes["_computed"] = None
     attributes["_update_count"] += 1
@@ -106,7 +106,7 @@ def inner_metrics(metric: Metric) -> list[Metric]:
     # Most metrics have no child, and asking for none through the public methods costs as much as an update.
     if not metric._modules:
         return []
-    return [each for each in metric.modules() if isinstance(each, Metric) and each is not metric]
+    return [module for module in metric.modules() if isinstance(module, Metric) and module is not metric]
 
 
 def syncs_the_stock_way(metric: Metric) -> bool:
@@ -120,8 +120,8 @@ def computed_afresh(metrics: list[Metric], changes: Callable[[Metric], Mapping[s
     A cached value would be of the wrong scope, or make one rank skip the collectives that its peers issue.
     """
     originals = []
-    for each in metrics:
-        attributes, changed = vars(each), changes(each)
+    for metric in metrics:
+        attributes, changed = vars(metric), changes(metric)
         originals.append((attributes, changed, {name: attributes[name] for name in changed if name in attributes}))
         attributes.update(changed, _computed=None)
     try:
@@ -140,9 +140,9 @@ def kept_local(_: Metric) -> dict[str, Any]:
 
 def undoing(metrics: list[Metric]) -> Callable[[], None]:
     """A function that puts the attributes back as they are now."""
-    saved = [(vars(each), dict(vars(each))) for each in metrics]
+    saved = [(vars(metric), dict(vars(metric))) for metric in metrics]
     # A stock `reset` empties its lists in place.
-    lists = [(each, list(each)) for attributes, _ in saved for each in attributes.values() if type(each) is list]
+    lists = [(value, list(value)) for attributes, _ in saved for value in attributes.values() if type(value) is list]
 
     def undo() -> None:
         for attributes, original in saved:
