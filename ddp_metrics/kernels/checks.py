@@ -60,7 +60,7 @@ def _spoiled(operand: Operand, *faults: float) -> Operand:
     """A copy that begins with those of the `faults` that its type can hold."""
     if isinstance(operand, float):
         return faults[0]
-    fitting = [each for each in faults if operand.is_floating_point() or (each == -1 and operand.dtype.is_signed)]
+    fitting = [fault for fault in faults if operand.is_floating_point() or (fault == -1 and operand.dtype.is_signed)]
     spoiled = operand.clone(memory_format=torch.contiguous_format)
     spoiled.view(-1)[: len(fitting)] = torch.tensor(fitting[: operand.numel()], dtype=torch.float64)
     return spoiled
@@ -92,7 +92,7 @@ def _inputs(value_dtype: DType, weight_dtype: DType) -> Iterator[tuple[Operand, 
 
 def _on(device: torch.device, *operands: Any) -> list[Any]:
     """Copies on `device`, with the same strides."""
-    return [each.to(device, copy=True) if isinstance(each, Tensor) else each for each in operands]
+    return [operand.to(device, copy=True) if isinstance(operand, Tensor) else operand for operand in operands]
 
 
 def _tables(layout: tuple[int, bool, Mode]) -> Tensor:
@@ -128,7 +128,7 @@ def _check_each(kernels: Any, device: torch.device, variant: Any, shape: tuple[i
     found, *operands = _on(device, expected, values, weights)
     kernels.accumulate_each(found.unbind(), *operands, weight_dtype is None, mode, device, is_listed)
     for index in (0, 1, -1):
-        value, weight = (each[index] if isinstance(each, Tensor) else each for each in (values, weights))
+        value, weight = (operand[index] if isinstance(operand, Tensor) else operand for operand in (values, weights))
         reference.accumulate([expected[index]], value, weight, mode)
         compare("the sums of several inputs", found[index], expected[index])
 
@@ -228,12 +228,12 @@ def check_logits(kernels: Any, device: torch.device, variant: Any) -> None:
         label_logits = None
     else:
         exact = chunked_logits.moments(logits.double(), labels._replace(column=target.long()), names)
-        expected = {name: torch.where(mask, each, 0.0) for name, each in exact.items()}
+        expected = {name: torch.where(mask, moment, 0.0) for name, moment in exact.items()}
         label_logits = labels.logit.to(label_dtype)
 
     whole, target, label_logits = _on(device, whole, target, label_logits)
     found = logit_moments.empty_columns(names, target)
     kernels.write_columns(whole[:, 1:, :, 0], target, ignore_index, label_logits, found)
-    for name, each in found.items():
+    for name, result in found.items():
         # The kernel adds its exponentials in float32.
-        compare(f"the {name} of tokens", each.double(), expected[name].double(), relative=1e-5, absolute=2e-5)
+        compare(f"the {name} of tokens", result.double(), expected[name].double(), relative=1e-5, absolute=2e-5)

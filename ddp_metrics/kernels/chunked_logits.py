@@ -21,7 +21,7 @@ def moments(logits: Tensor, labels: Labels, names: Sequence[str]) -> Columns:
     """The moments of these `names`. Those of a token that is not scored mean nothing."""
     scratch = scratch_for(logits, buffers=1 + ("weighted" in names or "beating" in names))
     found = {name: scratch.new_empty(labels.column.shape) for name in names}
-    per_token = [each.unsqueeze(-1) for each in (labels.column, labels.logit.to(scratch.dtype), *found.values())]
+    per_token = [tensor.unsqueeze(-1) for tensor in (labels.column, labels.logit.to(scratch.dtype), *found.values())]
     for chunk, column, label_logit, *results in chunks(scratch.shape[1], logits, *per_token):
         out = dict(zip(names, results, strict=True))
         work, spare = (scratch[at, : column.numel()].view(chunk.shape) for at in (0, -1))
@@ -46,7 +46,7 @@ def count_beating(chunk: Tensor, column: Tensor, label_logit: Tensor, work: Tens
 
 def widened(found: Columns) -> Columns:
     """Moments in the device's widest float, from those whose exponents were to base 2."""
-    wide = {name: each.to(widest_dtype(each.device)) for name, each in found.items()}
+    wide = {name: moment.to(widest_dtype(moment.device)) for name, moment in found.items()}
     if "weighted" in wide:
         wide["weighted"] /= LOG2_E
     return wide
@@ -68,7 +68,7 @@ def chunks(rows: int, logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Tens
     if per_token[0].numel() <= rows:
         yield tensors
     elif (inner := per_token[0][0].numel()) <= rows:
-        yield from zip(*(each.split(rows // inner) for each in tensors), strict=True)
+        yield from zip(*(tensor.split(rows // inner) for tensor in tensors), strict=True)
     else:
         for views in zip(*tensors, strict=True):
             yield from chunks(rows, *views)

@@ -36,8 +36,9 @@ SUM, COUNT, NONFINITE = range(TOTAL.start, TOTAL.stop)
 
 def takes(*operands: Operand) -> bool:
     """False for a tensor on another device, and for a tensor subclass, whose memory may not hold its value."""
-    for each in operands:  # noqa: SIM110 - a generator would add a twentieth to the time of an update
-        if type(each) is not float and (type(each) is not Tensor or not each.is_cpu):
+    # This is a loop, because a generator would add a twentieth to the time of an update.
+    for operand in operands:
+        if type(operand) is not float and (type(operand) is not Tensor or not operand.is_cpu):
             return False
     return True
 

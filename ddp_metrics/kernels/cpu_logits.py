@@ -15,7 +15,7 @@ from ddp_metrics.kernels.logit_moments import LOG2_E, Columns, Labels
 CACHE_BYTES_A_THREAD: Final = 2 << 20
 # Beyond a loss of 24, rounding the exponents to float32 would cost more than 5e-6.
 LARGEST_EXACT_TOTAL: Final = exp(24)
-# From here on, a few calls for each row cost less than the passes that they spare.
+# For rows at least this wide, a few calls for each row cost less than the passes that they spare.
 WIDE_ROW: Final = 4096
 
 
@@ -48,7 +48,7 @@ def _one_pass(
     per_token = [labels.is_scored, *found.values(), *([labels.column, label_logits] if "beating" in names else [])]
     # A Python number would be made a tensor again for each chunk.
     log2_e, may_skip, shape = scratch.new_full((), LOG2_E), not labels.is_scored.all(), None
-    for chunk, is_scored, *rest in chunks(scratch.shape[1], logits, *(each.unsqueeze(-1) for each in per_token)):
+    for chunk, is_scored, *rest in chunks(scratch.shape[1], logits, *(tensor.unsqueeze(-1) for tensor in per_token)):
         if may_skip and not is_scored.any():
             continue
         out = dict(zip(names, rest, strict=False))

@@ -22,10 +22,10 @@ def widest_dtype(device: torch.device) -> torch.dtype:
 
 def leading_device(operands: Iterable[object]) -> torch.device:
     """The first accelerator among them, else the CPU. Work goes there, since the way back is a host sync."""
-    # A loop, because Dynamo in torch 2.8 cannot trace `next` with a default.
-    for each in operands:
-        if isinstance(each, Tensor) and not each.is_cpu:
-            return each.device
+    # This is a loop, because Dynamo in torch 2.8 cannot trace `next` with a default.
+    for operand in operands:
+        if isinstance(operand, Tensor) and not operand.is_cpu:
+            return operand.device
     return CPU
 
 
@@ -46,7 +46,7 @@ def stacked(rows: Sequence[Tensor]) -> Tensor:
 
 
 def transfer(given: Tensor, device: torch.device) -> Tensor:
-    """`given` on `device`, in its own dtype if the device has that. Only the way to the host waits."""
+    """`given` on `device`, in its own dtype if the device has that. Only a copy to the CPU makes the host wait."""
     if given.device == device:
         return given
     if given.dtype is torch.float64:

@@ -42,7 +42,7 @@ def accumulate_each(
     for indices in alike.values():
         if len(indices) > 1:
             values, weights = zip(*[inputs[index] for index in indices], strict=True)
-            is_shared = all(each is weights[0] for each in weights)
+            is_shared = all(other is weights[0] for other in weights)
             joint_weight = _for_kernel(weights[0], device) if is_shared else _stacked(weights, device)
             arguments = _stacked(values, device), joint_weight, is_shared, mode, device, is_eager
             if ACCUMULATE.launch("accumulate_each", [tables[index] for index in indices], *arguments):
@@ -175,16 +175,16 @@ def _stacked(operands: Sequence[Any], device: torch.device) -> Tensor:
         with torch.no_grad():
             return torch.stack(list(operands))
     if is_capturing(device):
-        if not all(isinstance(each, float) for each in operands):
+        if not all(isinstance(operand, float) for operand in operands):
             refuse_capture(device)
-        # A graph cannot upload them, and replays its launches at no cost to the host.
-        return torch.stack([widen(each, device) for each in operands])
-    numbers = [each if isinstance(each, float) else each.item() for each in operands]
+        # A CUDA graph cannot upload the numbers, so each gets a launch. Replaying those costs the host nothing.
+        return torch.stack([widen(operand, device) for operand in operands])
+    numbers = [operand if isinstance(operand, float) else operand.item() for operand in operands]
     return transfer(torch.tensor(numbers, dtype=torch.float64, device=CPU), device)
 
 
 def _traced(operand: Operand, device: torch.device) -> Tensor:
-    # On the tables' device, because a CUDA graph would freeze what the operator reads from the CPU.
+    # Operands go to the tables' device, because a CUDA graph would freeze what the operator reads from the CPU.
     return transfer(operand.detach(), device) if isinstance(operand, Tensor) else widen(operand, device)
 
 

@@ -29,7 +29,7 @@ class Labels(NamedTuple):
     """All that a pass needs to know of each token's label."""
 
     column: Tensor
-    """The classes before it win a tie."""
+    """The label's index in the row. Classes before that index win a tie with the label."""
     logit: Tensor
     is_scored: Tensor
 
@@ -51,7 +51,7 @@ def empty_columns(names: Sequence[str], target: Tensor) -> Columns:
 
 
 def mask_of(target: Tensor, ignore_index: int | None) -> Tensor:
-    # Widened first, or -100 would wrap onto a label of 8 bits.
+    # Widen the labels first, or in 8 bits -100 would wrap around and match a real label.
     return torch.ones_like(target, dtype=torch.bool) if ignore_index is None else target.long() != ignore_index
 
 
@@ -72,7 +72,7 @@ def merged(parts: Columns) -> Columns:
     shifts = parts["shift"]
     whole = {"shift": shifts.amax(0)}
     if "total" in parts:
-        # A part that is empty, or all -inf, holds nothing; and its own sums are -inf - -inf.
+        # A part that is empty or all -inf adds nothing. It is masked out, since -inf - -inf made its own sums NaN.
         is_empty, gaps = shifts == -inf, shifts - whole["shift"]
         scales = gaps.exp()
         whole["total"] = torch.where(is_empty, 0.0, scales * parts["total"]).sum(0)
@@ -99,7 +99,10 @@ def statistics_from(
             found["log_partition"] = torch.where(shift.isinf(), shift, shift + log_total)
     if "label_rank" in wanted:
         found["label_rank"] = torch.where(shift.isnan(), nan, moments["beating"])
-    return {**{name: marked(torch.where(mask, each, 0.0), is_bad) for name, each in found.items()}, "mask": mask}
+    return {
+        **{name: marked(torch.where(mask, statistic, 0.0), is_bad) for name, statistic in found.items()},
+        "mask": mask,
+    }
 
 
 def marked(values: Tensor, is_bad: Tensor) -> Tensor:

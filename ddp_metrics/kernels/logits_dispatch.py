@@ -55,7 +55,7 @@ def _statistics(logits: Tensor, target: Tensor, ignore_index: int | None, wanted
 def _shard_moments(logits: Tensor, labels: Labels, names: Sequence[str]) -> Columns:
     if not logits.numel():
         found = empty_columns(names, labels.column)
-        return {name: each.fill_(-torch.inf if name == "shift" else 0.0) for name, each in found.items()}
+        return {name: moment.fill_(-torch.inf if name == "shift" else 0.0) for name, moment in found.items()}
     columns = torch.where(labels.is_scored, labels.column, -1)
     by_kernel = _by_kernel(logits, columns, -1, labels.logit.contiguous(), names)
     return _moments_in_torch(logits, labels, names, holds_labels=False) if by_kernel is None else by_kernel

@@ -137,9 +137,9 @@ def add_groups_on_host(
     step = torch.zeros_like(data)
     for values, weights, part in blocks(value, weight, ids, most=BLOCK_ELEMENTS // 4):
         add_groups(step, fields, values, weights, part, skip)
-    every = torch.arange(rows, device=CPU)
-    merge_into(data.view(rows, fields), every, step.view(rows, fields))
-    return torch.cat([every[None], step.view(rows, fields).T])
+    all_ids = torch.arange(rows, device=CPU)
+    merge_into(data.view(rows, fields), all_ids, step.view(rows, fields))
+    return torch.cat([all_ids[None], step.view(rows, fields).T])
 
 
 def _on_host(value: Operand, weight: Operand, skip: bool, by_row: bool) -> list[float]:
@@ -161,7 +161,7 @@ def _as_one_row(moments: Sequence[float]) -> list[float]:
 
 
 def _of_block(value: Operand, weight: Operand, skip: bool, by_row: bool) -> list[float]:
-    """It assumes healthy input, and hands anything else to plain torch."""
+    """The moments of one block. The fast path assumes healthy input, and anything else goes to plain torch."""
     total, count, nonfinite = cpu.reduce(value, weight, skip)
     if count > 0 and not nonfinite:
         if isinstance(value, float) or value.numel() == 1:
@@ -185,12 +185,12 @@ def _sums_about(center: float, value: Tensor, weight: Operand, by_row: bool) -> 
     residuals = (deviations if weights is None else deviations.mul_(weights)).reshape(len(value), -1).sum(1)
     counts = torch.full_like(residuals, value[0].numel()) if weights is None else weights.reshape(len(value), -1).sum(1)
     sums = [residuals.sum(), residuals @ residuals, residuals @ counts, counts @ counts, counts.count_nonzero()]
-    return [float(each) for each in sums]
+    return [float(total) for total in sums]
 
 
 def _merged_on_host(first: Sequence[float], second: Sequence[float]) -> list[float]:
     count = first[1] + second[1]
     center = (first[0] + second[0]) / count if count > 0 else 0.0
-    joint = [one + other for one, other in zip(recentered(first, center), recentered(second, center), strict=True)]
+    joint = [left + right for left, right in zip(recentered(first, center), recentered(second, center), strict=True)]
     joint[CENTER] = center
     return joint

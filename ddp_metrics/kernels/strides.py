@@ -66,8 +66,8 @@ def blocks(*operands: Any, most: int = BLOCK_ELEMENTS) -> Iterable[tuple[Any, ..
     >>> [[list(view.shape) for view in block] for block in blocks(torch.ones(3, 4), torch.ones(3, 1), most=8)]
     [[[2, 4], [2, 1]], [[1, 4], [1, 1]]]
     """
-    for each in operands:
-        if isinstance(each, Tensor) and each.numel() > most:
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand.numel() > most:
             return _cut(operands, most)
     return (operands,)
 
@@ -76,8 +76,11 @@ def _cut(operands: tuple[Any, ...], most: int) -> Iterator[tuple[Any, ...]]:
     shape = joint_shape(*operands)
     axis = next(axis for axis in range(-len(shape), 0) if shape[axis] > 1)
     step = max(1, most * shape[axis] // shape.numel())
-    is_cut = [isinstance(each, Tensor) and each.numel() > 1 and each.shape[axis] > 1 for each in operands]
+    is_cut = [isinstance(operand, Tensor) and operand.numel() > 1 and operand.shape[axis] > 1 for operand in operands]
     for start in range(0, shape[axis], step):
         length = min(step, shape[axis] - start)
-        views = [each.narrow(axis, start, length) if cut else each for each, cut in zip(operands, is_cut, strict=True)]
+        views = [
+            operand.narrow(axis, start, length) if cut else operand
+            for operand, cut in zip(operands, is_cut, strict=True)
+        ]
         yield from blocks(*views, most=most)

@@ -33,7 +33,7 @@ class Trial(Thread):
 
     def wait(self) -> None:
         """Run the check to its end, and raise what it raised."""
-        # This one setting spans all threads. It would make an error of the check's reading its results.
+        # This one setting spans all threads. It would raise an error when the check reads its results.
         sync_debug_mode = torch.cuda.get_sync_debug_mode() if self._device.type == "cuda" else 0
         if sync_debug_mode:
             torch.cuda.set_sync_debug_mode(0)

@@ -59,8 +59,8 @@ def _destinations(tables: Sequence[Tensor], device: torch.device, is_eager: bool
     # interpreter can follow an address only on the CPU.
     if len(tables) > FEW_TABLES and is_eager and (ADD_SCALARS.is_compiled or device.type == "cpu"):
         return [_Destination((tables[0],), address_list(tables, device), len(tables), MAX_SLOTS)]
-    # Padded with a table that no lane uses, so that a few variants serve every number. All runs take the same one: if
-    # a later run's failed its check, plain torch would add to the earlier tables again.
+    # Each run is padded with a table that no lane uses, so that a few variants serve every number. All runs take the
+    # same variant: if a later run's variant failed its check, plain torch would add to the earlier tables again.
     slots = min(max(FEW_TABLES, 1 << (len(tables) - 1).bit_length()), MAX_SLOTS)
     runs = [tuple(tables[start : start + slots]) for start in range(0, len(tables), slots)]
     return [_Destination(run + run[:1] * (slots - len(run)), None, len(run), slots) for run in runs]
@@ -126,7 +126,7 @@ def scalar_shortcut(tables: Sequence[Tensor], mode: Mode, device: torch.device) 
     def launch(value: Any, weight: Any) -> bool:
         if type(value) is not Tensor or value.ndim or value.device != device or value.layout is not torch.strided:
             return False
-        # Its memory would hold the number with the other sign.
+        # The memory of a lazily negated tensor holds the number with the other sign.
         if value.is_neg():
             return False
         if type(weight) is Tensor:
@@ -186,5 +186,6 @@ def _walk(*layouts: Layout) -> tuple[int, ...] | None:
 def _contiguous(*operands: Operand) -> list[Operand]:
     shape = joint_shape(*operands)
     return [
-        each.expand(shape).contiguous() if isinstance(each, Tensor) and each.numel() > 1 else each for each in operands
+        operand.expand(shape).contiguous() if isinstance(operand, Tensor) and operand.numel() > 1 else operand
+        for operand in operands
     ]

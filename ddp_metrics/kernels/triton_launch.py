@@ -37,7 +37,7 @@ def unspecialised(function: Callable[..., None]) -> Any:
     That needs each integer to be annotated `tl.int64`, and none to be in a tuple, where Triton specialises regardless.
     """
     parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.annotation is not triton.language.constexpr]
+    names = [parameter.name for parameter in parameters if parameter.annotation is not triton.language.constexpr]
     return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
 
 
@@ -73,7 +73,7 @@ class Launcher:
             return
         if (trial := Trial.current()) is not None:
             trial.launched.add((self, variant))
-            # Under a name of its own, so that no update finds the variant before it has passed.
+            # A check caches its build under another key, so that no update finds the variant before it has passed.
             variant = Trial, variant
             if self.relaunch(device, variant, programs, direct):
                 return
@@ -112,7 +112,7 @@ class Launcher:
                 self._built[device, variant] = (
                     *(compiled.run, compiled.function, compiled.packed_metadata, active.get_current_device()),
                     *(active.get_current_device, active.get_current_stream, triton.knobs.runtime),
-                    # Freeing it would unload the function.
+                    # Keep the compiled kernel alive, since freeing it would unload the function.
                     compiled,
                 )
 
@@ -124,7 +124,7 @@ class Launcher:
         try:
             trial.wait()
         except Exception as error:
-            # That is no fault of the kernel's, and the next update may find room.
+            # Running out of memory is no fault of the kernel's, and the next update may find room.
             if isinstance(error, MemoryError) or "out of memory" in str(error):
                 raise
             raise BuildError from error

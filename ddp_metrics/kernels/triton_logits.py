@@ -41,7 +41,7 @@ def _exp(difference: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exp_times(difference: tl.tensor) -> tl.tensor:
-    # The floor keeps -inf from making a NaN of its exponential's 0. The compiler shares that with the plain sum.
+    # The floor avoids 0 * -inf, which is NaN. The compiler shares the exponential with the plain sum.
     return _exp(difference) * tl.maximum(difference, -200.0)
 
 
@@ -117,7 +117,7 @@ def _moments(
         peaks = highest
         start += 4 * LANES
 
-    # The 16 columns from the row's start, then the 16 from the body's end. Those that are no end lie past the row.
+    # The 16 columns from the row's start, then the 16 from the body's end. Unused places point past the row.
     places = tl.arange(0, 32)
     end_columns = tl.where(places < 16, tl.where(places < head, places, classes), head + length + places - 16)
     ends = _block(row, end_columns, classes, stride)

@@ -56,7 +56,7 @@ class Quantiles(BuiltInMetric):
     @formula()
     def compute(self) -> dict[str, Tensor]:
         weights = self.histogram[:NAN]
-        shares = torch.stack([widen(each, weights.device) for each in self.q])
+        shares = torch.stack([widen(share, weights.device) for share in self.q])
         found = number_of(_buckets_reaching(shares, weights), weights.dtype)
         is_defined = (self.count > 0) & (self.histogram[NAN] == 0)
         return dict(zip(self._names, torch.where(is_defined, found, torch.nan).unbind(), strict=True))
@@ -83,11 +83,11 @@ def _shares_by_name(q: Any) -> dict[str, float]:
     given = q.numpy(force=True) if isinstance(q, Tensor) else q
     given = list(np.atleast_1d(given)) if isinstance(given, np.ndarray) else given
     shares: dict[str, float] = {}
-    for each in given if isinstance(given, (list, tuple)) else [given]:
-        # By its digits, because 0.1 in float32 is more than a tenth.
-        share = float(str(each)) if isinstance(each, np.floating) else real_number(each, "q")
+    for number in given if isinstance(given, (list, tuple)) else [given]:
+        # Convert a NumPy float by way of its digits, because 0.1 in float32 is more than a tenth.
+        share = float(str(number)) if isinstance(number, np.floating) else real_number(number, "q")
         if not 0 <= share <= 1:
-            raise ValueError(f"`q` must be between 0 and 1, such as 0.9 for the 90th percentile, got {each}.")
+            raise ValueError(f"`q` must be between 0 and 1, such as 0.9 for the 90th percentile, got {number}.")
         name = "p" + np.format_float_positional(100 * abs(share), precision=12, fractional=False, trim="-")
         if name in shares:
             raise ValueError(f"`q` has {name} twice.")

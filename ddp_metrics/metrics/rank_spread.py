@@ -1,4 +1,4 @@
-"""The odd rank out."""
+"""The ranks whose own means are the lowest and the highest."""
 
 from __future__ import annotations
 

@@ -61,9 +61,9 @@ class StandardDeviation(BuiltInMetric):
     @formula()
     def compute(self) -> Tensor:
         about_mean = (self.squares - self.residual * (self.residual / self.count)).clamp(min=0)
-        left = self.count - self.correction
+        divisor = self.count - self.correction
         # Shares that add up to 1 may round to a little more, and dividing by that little would give a huge number.
-        variance = torch.where(left > 1e-6 * min(self.correction, 1.0), about_mean / left, torch.nan)
+        variance = torch.where(divisor > 1e-6 * min(self.correction, 1.0), about_mean / divisor, torch.nan)
         return variance.sqrt()[0] if self.groups is None else variance.sqrt()
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:

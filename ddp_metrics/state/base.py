@@ -16,7 +16,7 @@ DEVICES_OF_STATES: Final[set[torch.device]] = set()
 
 
 class _Placement:
-    """Whoever remembers where states lie holds on to `token`. It is dropped whenever one moves or is gated."""
+    """Code that caches where states lie keeps `token`, which is dropped whenever a state moves or its gate changes."""
 
     token: object = None
 
@@ -50,15 +50,15 @@ class UpdateLog:
         self.gate, PLACEMENT.token = guard if self.watcher is None else self._guard_and_watch, None
 
     def set_watcher(self, watcher: Callable[[], None] | None) -> None:
-        """It runs before each update that the guard lets through."""
+        """Have `watcher` run before each update that the guard lets through."""
         if watcher != self.watcher:
             self.watcher = watcher
             self.set_gate(self._guard)
 
     def _guard_and_watch(self) -> None:
-        for each in (self._guard, self.watcher):
-            if each is not None:
-                each()
+        for hook in (self._guard, self.watcher):
+            if hook is not None:
+                hook()
 
     def note_update(self) -> None:
         # A compiled step that read the count would be recompiled for each of its values.
@@ -119,7 +119,7 @@ class State(ABC):
 
 
 class BufferedState(State):
-    """A state in one flat tensor. That has a dimension because a compiled step loses updates to a 0-dim float64."""
+    """A state in one flat tensor. It is never 0-dim, because a compiled step loses updates to a 0-dim float64."""
 
     data: Tensor
     is_from_trace: bool

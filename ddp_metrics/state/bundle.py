@@ -18,11 +18,11 @@ _NUMBERS = (float, int)
 
 
 class Bundle:
-    """For a scalar, Python is the whole cost of an update. So all that does not change between two is kept here."""
+    """Tallies that take the same input. It caches what stays fixed, since a scalar update's cost is all Python."""
 
     def __init__(self, tallies: Sequence[Tally]) -> None:
         self._tallies = tallies
-        self._logs = [each.log for each in tallies]
+        self._logs = [tally.log for tally in tallies]
         self._token: object = False
         self._has_gates = False
         self._adding_rows: list[memoryview[float]] | None = None
@@ -65,7 +65,7 @@ class Bundle:
         return Addition(self._tallies, checked_value, checked_weight)
 
     def _pass_gates(self) -> None:
-        """A gate may be passed twice for one update."""
+        """Run each tally's gate, which may refuse the update. A gate may run twice for one update."""
         for log in self._logs:
             if log.gate is not None:
                 log.gate()
@@ -76,14 +76,14 @@ class Bundle:
         self._adding_rows = self._launch = None
         tallies, first = self._tallies, self._tallies[0]
         self._has_gates = any(log.gate is not None for log in self._logs)
-        if all(not each.is_from_trace and each.device == first.device for each in tallies):
-            if all(each.cells is not None for each in tallies):
-                self._other_tallies = [each for each in tallies if each.keep != 1 or each.has_peak]
+        if all(not tally.is_from_trace and tally.device == first.device for tally in tallies):
+            if all(tally.cells is not None for tally in tallies):
+                self._other_tallies = [tally for tally in tallies if tally.keep != 1 or tally.has_peak]
                 self._adding_rows = [
-                    each.cells for each in tallies if each.cells and each.keep == 1 and not each.has_peak
+                    tally.cells for tally in tallies if tally.cells and tally.keep == 1 and not tally.has_peak
                 ]
-            elif len(groups := _by_mode(tallies)) == 1 and not any(each.has_history for each in tallies):
-                self._launch = dispatch.scalar_shortcut([each.data for each in tallies], groups[0][0])
+            elif len(groups := _by_mode(tallies)) == 1 and not any(tally.has_history for tally in tallies):
+                self._launch = dispatch.scalar_shortcut([tally.data for tally in tallies], groups[0][0])
         self._token = PLACEMENT.token
 
 
@@ -96,8 +96,8 @@ def _fold_on_host(tally: Any, number: float, total: float, count: float) -> None
 
 
 def _by_mode(tallies: Sequence[Tally]) -> list[tuple[Mode, list[Tally]]]:
-    groups = [(skip, [each for each in tallies if each.skips_nonfinite == skip]) for skip in (False, True)]
-    return [(Mode(skip, any(each.has_peak for each in group)), group) for skip, group in groups if group]
+    groups = [(skip, [tally for tally in tallies if tally.skips_nonfinite == skip]) for skip in (False, True)]
+    return [(Mode(skip, any(tally.has_peak for tally in group)), group) for skip, group in groups if group]
 
 
 class Addition:
@@ -116,9 +116,9 @@ def _add(addition: Addition) -> None:
     is_on_host = not is_compiling() and tallies[0].cells is not None and cpu.takes(value, weight)
     for mode, group in _by_mode(tallies):
         if is_on_host:
-            cpu.accumulate([each.cells for each in group], value, weight, mode)  # type: ignore[misc]
+            cpu.accumulate([tally.cells for tally in group], value, weight, mode)  # type: ignore[misc]
         else:
-            dispatch.accumulate([each.data for each in group], value, weight, mode)
+            dispatch.accumulate([tally.data for tally in group], value, weight, mode)
     _finish(tallies)
 
 
@@ -142,12 +142,14 @@ def commit_together(commits: Sequence[Callable[[], None]]) -> None:
         else:
             _add(commit)
     for additions in by_device.values():
-        scalars = {id(each.tallies[0]): (each.value, each.weight) for each in additions}
-        for mode, group in _by_mode([each.tallies[0] for each in additions]):
-            dispatch.accumulate_each([each.data for each in group], [scalars[id(each)] for each in group], mode)
+        scalars = {id(addition.tallies[0]): (addition.value, addition.weight) for addition in additions}
+        for mode, group in _by_mode([addition.tallies[0] for addition in additions]):
+            dispatch.accumulate_each([tally.data for tally in group], [scalars[id(tally)] for tally in group], mode)
             _finish(group)
 
 
 def _is_one_scalar(addition: Addition) -> bool:
     operands = addition.value, addition.weight
-    return len(addition.tallies) == 1 and all(isinstance(each, float) or each.numel() == 1 for each in operands)
+    return len(addition.tallies) == 1 and all(
+        isinstance(operand, float) or operand.numel() == 1 for operand in operands
+    )

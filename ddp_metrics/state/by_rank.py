@@ -15,7 +15,7 @@ from ddp_metrics.state.tally import FIELDS, RowsPart, Tally
 
 
 def _added(first: Tensor, second: Tensor) -> Tensor:
-    """Of any two lengths, since a pickle may come from a world of another size."""
+    """The sum of two tables whose lengths may differ, since a pickle may come from a world of another size."""
     length = max(len(first), len(second))
     return pad(first, (0, 0, 0, length - len(first))) + pad(
         widen(second, first.device), (0, 0, 0, length - len(second))
@@ -76,7 +76,7 @@ class RankTally(Tally):
         super().restore(values, keys)
 
     def write(self, name: str, value: Any) -> None:
-        """One number is this rank's, and more are one for each rank."""
+        """A single number is taken as this rank's, and several numbers as one for each rank."""
         if isinstance(value, Tensor) and value.numel() > 1:
             rank = self._place()[0]
             others = pad(value.detach().reshape(-1), (0, max(rank + 1 - value.numel(), 0))).clone()

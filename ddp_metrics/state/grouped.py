@@ -87,7 +87,7 @@ class GroupedTally(Tally):
     def prepare(self, value: Any, weight: Any, group: Any) -> Commit:
         values, weights = weighted(value, weight)
         ids = self._checked_ids(group, joint_shape(values, weights))
-        # On the CPU, looking costs no sync.
+        # On the CPU, reading the ids costs no host sync.
         is_readable = isinstance(ids, Tensor) and ids.is_cpu and (isinstance(weights, float) or weights.is_cpu)
         if isinstance(ids, Tensor) and is_readable and paths.has_cpu_path and not is_compiling():
             self._refuse_strays(ids, weights)

@@ -54,7 +54,7 @@ class KeyedTally(Tally):
         self._row_of: dict[str, int] = {}
         self._seen: dict[str, None] = {}
         self._step_keys: list[str] = []
-        # Keys that a saved state brought do not count against the limit: all ranks' keys land on one.
+        # Keys that a saved state brought do not count against the limit: all ranks' keys land on one rank.
         self._most_keys = MAX_KEYS
         super().__init__()
 
@@ -128,18 +128,18 @@ class KeyedTally(Tally):
         if len(value) > room and sum(key not in self._seen for key in value) > room:
             raise ValueError(f"KeyedMean holds at most {MAX_KEYS:,} keys. For many numbered groups, use GroupedMean.")
         entries, weight = {}, weight if weight is None else amount(weight, "weight")
-        for key, each in value.items():
+        for key, given in value.items():
             if not isinstance(key, str):
                 raise TypeError(f"The keys of `value` must be strings, got {describe(key)}.")
             try:
-                entries[key] = weighted(each, weight)
+                entries[key] = weighted(given, weight)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"For the key {key!r}: {error}") from None
         self.pass_gate()
         return partial(self._add, entries)
 
     def _add(self, entries: dict[str, tuple[Operand, Operand]]) -> None:
-        self.move_to_input(*[each for pair in entries.values() for each in pair])
+        self.move_to_input(*[operand for pair in entries.values() for operand in pair])
         self._admit(entries)
         self._step_keys, skip = list(entries), self.skips_nonfinite
         rows, inputs = [self._row_of[key] for key in entries], list(entries.values())
@@ -155,7 +155,7 @@ class KeyedTally(Tally):
         self.log.note_update()
 
     def _view(self, row: int) -> Tensor:
-        # Kept, since to make one takes a third of the time of a launch.
+        # Views are cached, since making one takes a third of the time of a launch.
         if (view := self._views.get(row)) is None:
             view = self._views[row] = self.data[row * ROW : (row + 1) * ROW]
         return view

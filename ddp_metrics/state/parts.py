@@ -33,7 +33,7 @@ class Packed(NamedTuple):
     gathered: list[Any] | None = None
     """Items of any number and size, at the price of a blocking gather. Each rank's list comes back."""
     outgrown: list[Any] | None = None
-    """What has no room above, and usually is nothing. Those of all ranks come back."""
+    """Values that no longer fit the fixed-size fields, usually none. Every rank's values come back."""
 
 
 class Part(ABC):
@@ -62,7 +62,7 @@ class Part(ABC):
     def values(self) -> dict[str, Any]: ...
 
     def exact_values(self) -> dict[str, Any]:
-        """With whatever else `State.restore` needs to bring this rank's state back to the bit."""
+        """`values`, and whatever else `State.restore` needs to bring this rank's state back bit for bit."""
         return self.values()
 
     def saved_values(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class NumberPart(Part):
         flat = (tensor if widest_dtype(tensor.device) is torch.float64 else tensor.cpu()).reshape(-1)
         if self.declared.reduction != "sum":
             return Packed(peaks=ordered(flat, self.declared.reduction))
-        # In two halves, since float64 holds integers exactly only up to 2**53.
+        # Integers travel in two halves, since float64 holds integers exactly only up to 2**53.
         return Packed(sums=flat if flat.is_floating_point() else torch.cat([flat.long() // _WORD, flat.long() % _WORD]))
 
     def unpack(self, packed: Packed) -> None:
@@ -146,7 +146,7 @@ class NumberPart(Part):
 
 
 class GrowingPart(NumberPart):
-    """One that a metric's own code works on. It may have taken another shape, and it comes back to its device.
+    """A tensor state that a metric's own code works on. It may have changed shape, and it returns to its device.
 
     A rank with a scalar, or with no data, takes the others' shape. Any other difference is refused: a histogram that
     has grown by padding would broadcast to a wrong number.
@@ -190,9 +190,9 @@ class GrowingPart(NumberPart):
         like = self.tensor
         self.tensor = transfer(self.unpacked(packed, self._sends_floats), like.device).view(self._sent_shape)
         if packed.outgrown:
-            self._common_shape([each.shape for each in packed.outgrown])
-            for each in packed.outgrown:
-                self.combine(each)
+            self._common_shape([tensor.shape for tensor in packed.outgrown])
+            for tensor in packed.outgrown:
+                self.combine(tensor)
         if self.tensor.shape != self.declared.shape and packed.each is not None and packed.each.any():
             self._refuse([self.declared.shape, self.tensor.shape])
         if self.declared.start is not None:
@@ -208,7 +208,7 @@ class GrowingPart(NumberPart):
         return self.tensor.shape == self._sent_shape and self.tensor.is_floating_point() == self._sends_floats
 
     def _common_shape(self, shapes: Sequence[Sequence[int]]) -> torch.Size:
-        """That of the ranks which have changed theirs, stretched over the declared one."""
+        """The one shape that the changed states have taken, broadcast with the declared shape."""
         grown, declared = {tuple(shape) for shape in shapes if shape}, self.declared.shape
         if len(grown) <= 1:
             with suppress(RuntimeError):
@@ -223,7 +223,7 @@ class GrowingPart(NumberPart):
 
 
 def neutral(reduction: str, shape: torch.Size, is_floating: bool, device: torch.device) -> Tensor:
-    """What changes no sum, maximum or minimum."""
+    """A tensor that leaves the sum, the maximum or the minimum unchanged."""
     highest = torch.inf if is_floating else _HIGHEST
     fill = {"sum": 0, "max": -highest - 1, "min": highest}[reduction]
     return torch.full(shape, fill, dtype=widest_dtype(device) if is_floating else torch.int64, device=device)
@@ -264,9 +264,9 @@ class GatheredPart(Part):
     def pack(self) -> Packed:
         items = self._value if isinstance(self._value, list) else [self._value]
         # One tensor travels much faster than many.
-        if self._reduction == "cat" and len(items) > 1 and all(isinstance(each, Tensor) for each in items):
-            rows = [torch.atleast_1d(each) for each in items]
-            if len({(each.shape[1:], each.device) for each in rows}) == 1:
+        if self._reduction == "cat" and len(items) > 1 and all(isinstance(item, Tensor) for item in items):
+            rows = [torch.atleast_1d(item) for item in items]
+            if len({(row.shape[1:], row.device) for row in rows}) == 1:
                 items = [torch.cat(rows)]
         return Packed(gathered=items)
 
@@ -283,8 +283,8 @@ class GatheredPart(Part):
 
     def _reduced(self, items: list[Any]) -> Any:
         # As in torchmetrics, a list that is reduced by "cat" becomes one tensor.
-        if self._reduction == "cat" and items and all(isinstance(each, Tensor) for each in items):
-            return torch.cat([torch.atleast_1d(each) for each in items])
+        if self._reduction == "cat" and items and all(isinstance(item, Tensor) for item in items):
+            return torch.cat([torch.atleast_1d(item) for item in items])
         if isinstance(self._value, list):
             return self._reduction(items) if callable(self._reduction) and items else items
         # An idle rank still has the default, which the others may have outgrown.

@@ -72,7 +72,7 @@ class Tally(BufferedState):
     has_keys: ClassVar[bool] = False
     labels: Sequence[str] | None = None
     unused_keywords: ClassVar[tuple[str, ...]] = ()
-    """Those of its metric's `update` that only another kind of tally takes. A collection does not pass them on."""
+    """Keywords of the metric's `update` that only another kind of tally takes. A collection does not pass them on."""
 
     def __init__(self, keep: float = 1.0, *, spans_reports: bool = False, cells: int = ROW) -> None:
         self.keep, self.spans_reports, self._cells = keep, spans_reports, cells
@@ -154,7 +154,7 @@ class Tally(BufferedState):
         return [RowsPart(self.totals().clone())]
 
     def step_snapshot(self) -> list[Part]:
-        """As if there had been no update but the latest."""
+        """A snapshot as if there had been no update but the latest."""
         return [RowsPart(self.data[STEP].clone().view(1, 3))]
 
     def mean_row(self) -> Tensor:
@@ -191,8 +191,8 @@ def move_to_input(tallies: Sequence[Tally], operands: Sequence[Operand]) -> None
     """Bring the tallies to the input's device. They never leave an accelerator for the CPU: that is a host sync."""
     device = leading_device(operands)
     if device == CPU:
-        for each in tallies:
-            if device == CPU and each.placed_on.type != "meta":
-                device = each.placed_on
-    for each in tallies:
-        each.move(device)
+        for tally in tallies:
+            if device == CPU and tally.placed_on.type != "meta":
+                device = tally.placed_on
+    for tally in tallies:
+        tally.move(device)

@@ -97,14 +97,14 @@ class DecayingTally(Tally):
             self.data[FADE].copy_(self.keep**age)
 
     def field(self, name: str) -> Tensor:
-        # What is written there owes no decay, so the fields pay theirs first.
+        # A value written to the field must not get the postponed decay, so apply that decay to the totals first.
         self.totals().copy_(torch.stack(list(self.snapshot()[0].values().values()), 1))
         self.data[AGE].zero_()
         return super().field(name)
 
 
 class PeakTally(Tally):
-    """Also the largest value times `sign`, and apart from it the number of NaNs."""
+    """A tally that also keeps the largest value times `sign`, and separately the number of NaNs."""
 
     reductions: Mapping[str, Any] = {**Tally.reductions, "nans": "sum", "peak": "max"}
     has_peak = True

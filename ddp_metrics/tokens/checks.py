@@ -67,7 +67,10 @@ def checked_ignore_index(given: object) -> int | None:
 def _split_dimensions(given: Any) -> list[int | None]:
     """For each dimension of a DTensor's mesh, the dimension of the tensor that it splits."""
     # Not by `hasattr`, which the compiler of torch 2.8 cannot trace for a placement.
-    return [None if each.is_replicate() or each.is_partial() else each.dim % given.ndim for each in given.placements]
+    return [
+        None if placement.is_replicate() or placement.is_partial() else placement.dim % given.ndim
+        for placement in given.placements
+    ]
 
 
 def _shard_of(logits: Any) -> Shard | None:
@@ -77,7 +80,7 @@ def _shard_of(logits: Any) -> Shard | None:
     if not axes:
         return None
     is_strided = type(logits.placements[axes[0]]).__name__ == "_StridedShard"
-    if len(axes) > 1 or is_strided or any(each.is_partial() for each in logits.placements):
+    if len(axes) > 1 or is_strided or any(placement.is_partial() for placement in logits.placements):
         raise ValueError(
             f"The logits are a DTensor placed as {logits.placements}. Their vocabulary must be split into consecutive "
             "parts over one dimension of the mesh, and no placement may be partial. Redistribute them first."
@@ -94,5 +97,7 @@ def _local_target(logits: Any, target: Any) -> Any:
     if not hasattr(target, "placements") or target.device_mesh != logits.device_mesh:
         return target
     over_tokens = [None if split == logits.ndim - 1 else split for split in _split_dimensions(logits)]
-    is_alike = _split_dimensions(target) == over_tokens and not any(each.is_partial() for each in target.placements)
+    is_alike = _split_dimensions(target) == over_tokens and not any(
+        placement.is_partial() for placement in target.placements
+    )
     return target.to_local() if is_alike else target

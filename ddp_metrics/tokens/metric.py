@@ -50,15 +50,15 @@ class TokenMember(BuiltInMember):
     def plan_update(self, args: Sequence[Any], kwargs: Mapping[str, Any], shared: list[Any]) -> Callable[[], Commit]:
         given = {**dict(zip(("preds", "target"), args, strict=False)), **kwargs}
         if len(given) != 2 or len(args) + len(kwargs) != 2:
-            # Python will say what is wrong with them.
+            # The ordinary call lets Python say what is wrong with the arguments.
             return super().plan_update(args, kwargs, shared)
         return self.plan(given["preds"], given["target"], shared)
 
     def plan(self, logits: Tensor, target: Tensor, shared: list[Any]) -> Callable[[], Commit]:
         joined = None
-        for each in shared:
-            if joined is None and isinstance(each, SharedPass) and each.is_over(logits, target):
-                joined = each
+        for work in shared:
+            if joined is None and isinstance(work, SharedPass) and work.is_over(logits, target):
+                joined = work
         if joined is None:
             shared.append(joined := SharedPass(logits, target))
         statistic, ignore_index = self.tally.statistic, checked_ignore_index(self.metric.ignore_index)
@@ -73,7 +73,7 @@ class TokenMember(BuiltInMember):
         return prepare
 
     def snapshot(self) -> Snapshot:
-        # Here, since an update may be compiled, and the group may change after it.
+        # Warn here and not in the update, which may be compiled, and after which the group may change.
         if not is_compiling() and self._ranks_with_its_tokens and "copies" not in self.warn_once:
             self._warn_of_copies()
         return super().snapshot()
@@ -82,7 +82,9 @@ class TokenMember(BuiltInMember):
         if (route := self.route()) is None or route.gather is not None:
             return
         reduced = set(global_ranks_of(route.group))
-        if (copies := prod(max(1, len(reduced.intersection(each))) for each in self._ranks_with_its_tokens)) > 1:
+        if (
+            copies := prod(max(1, len(reduced.intersection(neighbours))) for neighbours in self._ranks_with_its_tokens)
+        ) > 1:
             self.warn_once(
                 "copies",
                 f"{type(self.metric).__name__} adds up over ranks that share its logits, so its totals count each "
@@ -93,7 +95,7 @@ class TokenMember(BuiltInMember):
 
 
 class TokenMetric(BuiltInMetric):
-    """One that takes logits and labels. A collection reads them once for all its members of this kind."""
+    """A metric that takes logits and labels. A collection reads them once for all its members of this kind."""
 
     _exact_member_class: ClassVar[type[ExactMember]] = TokenMember
 

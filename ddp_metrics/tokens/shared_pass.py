@@ -50,8 +50,8 @@ class SharedPass:
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
-    """By storage and not by address: all empty shards have one address, and every rank must decide alike."""
+    """Compare by storage and not by address: all empty shards have one address, and every rank must decide alike."""
     if type(first) is not torch.Tensor or type(second) is not torch.Tensor:
         return False
-    layouts = [(each.dtype, each.shape, each.stride(), each.storage_offset()) for each in (first, second)]
+    layouts = [(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()) for tensor in (first, second)]
     return first.untyped_storage() is second.untyped_storage() and layouts[0] == layouts[1]
