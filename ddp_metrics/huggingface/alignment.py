@@ -23,7 +23,7 @@ class Alignment(Enum):
     NEXT = auto()
     """The logits at t predict the label at t + 1. The last extra place predicts the first label."""
     NEXT_WITHOUT_FIRST = auto()
-    """The same, for a model that does not predict the first label from an image before it."""
+    """As `NEXT`, for a model that does not predict the first label from an image before it."""
 
     def pair(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Views of both that belong together, place by place. They reach to the last label."""
@@ -47,7 +47,7 @@ class AlignmentFinder:
         self.current = self._inferred
 
     def check(self, forward: ForwardPass, logits: Tensor, labels: Tensor, inputs: Tensor | None) -> None:
-        """The only host sync between logs."""
+        """Check the alignment on this batch, if it is not settled yet. This is the only host sync between logs."""
         if not self._checks_left:
             return
         if forward.loss is None:
@@ -76,7 +76,7 @@ class AlignmentFinder:
         if not errors:
             return
         tolerance = max(1e-5, 4 * torch.finfo(loss.dtype).eps)
-        matches = sorted((each for each in errors if errors[each] <= tolerance), key=errors.__getitem__)
+        matches = sorted((candidate for candidate in errors if errors[candidate] <= tolerance), key=errors.__getitem__)
         if not matches:
             self.current, self._checks_left = self._inferred, 0
             self._warn_unconfirmed()
@@ -89,7 +89,7 @@ class AlignmentFinder:
             self.current = matches[0]
 
     def _break_tie(self, inputs: Tensor | None, labels: Tensor) -> None:
-        """An untrained model has much the same loss either way, and one in 16 bits does not show the difference."""
+        """Choose where both alignments fit: an untrained model's losses are close, and 16 bits hide the difference."""
         if self._inferred is Alignment.SAME_PLACE:
             return
         if inputs is not None and inputs.shape == labels.shape:
@@ -118,10 +118,10 @@ class AlignmentFinder:
 
 def _compared(inputs: Tensor, labels: Tensor) -> tuple[bool, bool]:
     """Whether the labels are the inputs at the same places, and whether they are those at the next."""
-    inputs, counts = transfer(inputs, labels.device), labels != IGNORED
+    inputs, is_target = transfer(inputs, labels.device), labels != IGNORED
     # A row's last label has no next input.
-    has_next = counts[:, :-1] & counts[:, 1:]
-    same, following = (labels == inputs) | ~counts, (labels[:, :-1] == inputs[:, 1:]) | ~has_next
+    has_next = is_target[:, :-1] & is_target[:, 1:]
+    same, following = (labels == inputs) | ~is_target, (labels[:, :-1] == inputs[:, 1:]) | ~has_next
     are_inputs, are_next = torch.stack([same.all(), following.all()]).tolist()
     return are_inputs, are_next
 
@@ -129,18 +129,23 @@ def _compared(inputs: Tensor, labels: Tensor) -> tuple[bool, bool]:
 def _errors(
     candidates: list[Alignment], loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor
 ) -> dict[Alignment, float]:
-    """How far each is from the loss, whether that is a mean or a share of the window's. Empty if it tells nothing."""
+    """How far each candidate's cross-entropy is from the model's loss. Empty if that loss tells nothing.
+
+    The loss may be the batch's mean, or its share of the accumulation window's mean.
+    """
     # `DataParallel` gives a loss for each GPU's rows, of which the first will do.
     rows = ceil(len(labels) / loss.numel())
     numbers: list[Tensor | float] = [replicated_value(loss, "loss").reshape(-1)[0], 0.0 if divisor is None else divisor]
     for candidate in candidates:
         losses, mask = token_losses(*candidate.pair(logits[:rows], labels[:rows]), IGNORED)
         numbers += [losses.sum(), mask.sum()]
-    own, window, *totals = torch.stack([widen(each, logits.device) for each in numbers]).tolist()
-    if not isfinite(own) or own == 0:
+    model_loss, window, *totals = torch.stack([widen(number, logits.device) for number in numbers]).tolist()
+    if not isfinite(model_loss) or model_loss == 0:
         return {}
-    # Relative, but in nats a token where the loss is small: float32 does not get such a loss to five digits.
+    # The error is relative, but in nats per token for a small loss, which float32 does not get to five digits.
     return {
-        candidate: min(abs(total - own * each) for each in (count, window)) / max(total, count) if count else inf
+        candidate: min(abs(total - model_loss * tokens) for tokens in (count, window)) / max(total, count)
+        if count
+        else inf
         for candidate, total, count in zip(candidates, totals[::2], totals[1::2], strict=True)
     }

@@ -69,7 +69,7 @@ def require_internals(trainer: Trainer) -> None:
     ]
     if moved:
         raise RuntimeError(
-            f"track() relies on {', '.join(f'`{each}`' for each in moved)}, which transformers "
+            f"track() relies on {', '.join(f'`{member}`' for member in moved)}, which transformers "
             f"{transformers.__version__} does not have in that form. Upgrade ddp_metrics, or use a transformers that "
             "its manual lists."
         )
@@ -80,15 +80,15 @@ def _takes(method: str, arguments: tuple[str, ...]) -> bool:
         return False
     parameters = list(inspect.signature(function).parameters.values())
     # Other libraries patch the class with functions that pass everything on.
-    passes_on = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-    return passes_on or tuple(each.name for each in parameters[1 : 1 + len(arguments)]) == arguments
+    passes_on = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    return passes_on or tuple(parameter.name for parameter in parameters[1 : 1 + len(arguments)]) == arguments
 
 
 # The Trainer.
 
 
 class Listener(Protocol):
-    """Where a method takes `call`, that does the Trainer's own work."""
+    """Receives the Trainer's events. Where a method takes `call`, calling it does the Trainer's own work."""
 
     def training_starts(self, saved: object) -> None:
         """`saved` is the entry of the checkpoint that training resumes from, or None."""
@@ -106,7 +106,7 @@ class Listener(Protocol):
         """`values` are those of `interval_ends` for a training log, and empty for any other."""
 
     def checkpoint_entry(self) -> object:
-        """All ranks get here."""
+        """What to save in a checkpoint. All ranks get here."""
 
 
 def connect(trainer: Trainer, listener: Listener) -> None:
@@ -189,14 +189,14 @@ def is_inside_a_step(trainer: Trainer) -> bool:
 
 
 def step_gave_a_loss(result: object) -> bool:
-    """From what `training_step` or `prediction_step` returned."""
+    """Whether the result of `training_step` or `prediction_step` holds a loss."""
     return (result[0] if isinstance(result, tuple) else result) is not None
 
 
 def best_model_goes_by(trainer: Trainer, name: str) -> bool:
     """Whether `metric_for_best_model` is that value, of any of the evaluation sets."""
     sets = trainer.eval_dataset
-    keys = [f"{each}_{name}" for each in sets] if isinstance(sets, dict) else [name]
+    keys = [f"{set_name}_{name}" for set_name in sets] if isinstance(sets, dict) else [name]
     return (trainer.args.metric_for_best_model or "").removeprefix("eval_") in keys
 
 
@@ -207,7 +207,7 @@ def keep_out_of_the_default_objective(trainer: Trainer, keys: Container[str]) ->
 
 
 def _objective_without(keys: Container[str], metrics: dict[str, float]) -> float:
-    return default_compute_objective({key: each for key, each in metrics.items() if key not in keys})
+    return default_compute_objective({key: value for key, value in metrics.items() if key not in keys})
 
 
 def ranks_with_one_batch(trainer: Trainer) -> int:
@@ -260,25 +260,30 @@ class ModelFacts(NamedTuple):
 
 
 def facts_of(model: Module) -> ModelFacts:
-    """It looks through wrappers: DDP's, PEFT's, the compiler's and the user's."""
+    """What is known of the model, looking through wrappers: DDP's, PEFT's, the compiler's and the user's."""
     modules = list(model.modules())
-    pretrained = [each for each in modules if isinstance(each, PreTrainedModel)]
-    configs = [each.config.get_text_config() for each in pretrained]
-    sizes = [getattr(each, "vocab_size", 0) for each in configs]
-    # By the class, since a wrapper answers for the module that it holds.
-    adapters: list[Any] = [each.active_peft_config for each in modules if hasattr(type(each), "active_peft_config")]
+    pretrained = [module for module in modules if isinstance(module, PreTrainedModel)]
+    configs = [inner.config.get_text_config() for inner in pretrained]
+    sizes = [getattr(config, "vocab_size", 0) for config in configs]
+    # Ask the class, since a wrapper passes attribute lookups on to the module that it holds.
+    adapters: list[Any] = [
+        module.active_peft_config for module in modules if hasattr(type(module), "active_peft_config")
+    ]
     return ModelFacts(
-        next((kind for each in pretrained if (kind := _is_causal(each)) is not None), None),
-        frozenset(sizes or [each.num_embeddings for each in modules if isinstance(each, Embedding)]),
+        next((kind for inner in pretrained if (kind := _is_causal(inner)) is not None), None),
+        frozenset(sizes or [module.num_embeddings for module in modules if isinstance(module, Embedding)]),
         # These two kinds go into the cache, and have no logits.
-        any(each.is_prompt_learning and each.peft_type not in ("PREFIX_TUNING", "CARTRIDGE") for each in adapters),
-        any(getattr(each, "output_router_logits", False) for each in configs),
+        any(
+            adapter.is_prompt_learning and adapter.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")
+            for adapter in adapters
+        ),
+        any(getattr(config, "output_router_logits", False) for config in configs),
     )
 
 
 def _is_causal(model: PreTrainedModel) -> bool | None:
     # The Trainer's own flag for this is False for GPT-2, and for others whose class has an unusual name.
-    names = [each.__name__ for each in type(model).__mro__]
+    names = [base.__name__ for base in type(model).__mro__]
     if any(name.endswith("ForMaskedLM") for name in names):
         return False
     if model.can_generate() or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
@@ -295,7 +300,7 @@ class Labels(NamedTuple):
 
 
 def labels_in(inputs: object) -> Labels | None:
-    """Those of a batch, or of the keywords of a forward pass."""
+    """The labels in a batch, or in the keywords of a forward pass."""
     for key in ("shift_labels", "labels"):
         if isinstance(inputs, Mapping) and isinstance(ids := inputs.get(key), Tensor):
             tokens = inputs.get("input_ids")
@@ -322,11 +327,11 @@ def forward_pass(keywords: Mapping[str, Any], output: object) -> ForwardPass:
     if not isinstance(output, Mapping):
         # With `return_dict=False` the losses come first, and then the logits.
         parts = output if isinstance(output, (tuple, list)) else [output]
-        losses = list(takewhile(lambda each: isinstance(each, Tensor) and each.ndim < 2, parts))
+        losses = list(takewhile(lambda part: isinstance(part, Tensor) and part.ndim < 2, parts))
         names = [*("loss", "aux_loss", "z_loss")[: len(losses)], "logits"]
         output = dict(zip(names, parts, strict=False))
     # A model that skips its logits may leave an empty tensor or some other object in their place.
-    tensors = {key: each.detach() for key, each in output.items() if isinstance(each, Tensor) and each.numel()}
+    tensors = {key: value.detach() for key, value in output.items() if isinstance(value, Tensor) and value.numel()}
     divisor = keywords.get("num_items_in_batch")
     return ForwardPass(
         tensors.get("loss"),

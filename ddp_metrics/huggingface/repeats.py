@@ -18,7 +18,7 @@ from ddp_metrics.warn_once import WarnOnce
 
 
 class Repeats:
-    """Of one batch that has some. They come after its real samples."""
+    """The repeated samples in one batch that has any. They come after its real samples."""
 
     def __init__(self, real_samples: Tensor, real_tokens: Tensor | None, warn_once: WarnOnce) -> None:
         self._real_samples, self._real_tokens, self._warn_once = real_samples, real_tokens, warn_once
@@ -82,7 +82,10 @@ class RepeatFinder:
             return None
 
     def _real_tokens(self, batch: object, real: Tensor) -> Tensor | None:
-        """For a padding-free batch, which has all its samples in one row. It reads the last batch's positions."""
+        """The mask of real tokens in a padding-free batch, whose samples share one row.
+
+        It reads the last batch's positions.
+        """
         positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
         if not isinstance(positions, Tensor) or positions.shape[:-1] != (1,):
             return None

@@ -24,7 +24,7 @@ class _Evaluation:
     means: Means
     finder: RepeatFinder
     repeats: Repeats | None = None
-    """Those of the latest batch."""
+    """The repeats in the latest batch."""
 
 
 class TrackedRun:
@@ -81,7 +81,7 @@ class TrackedRun:
         if self._evaluation is not None:
             self._evaluation.repeats = self._evaluation.finder.in_next(batch)
             return self._scored(call, model, batch)
-        # The user's own call belongs to no log.
+        # The user has called `prediction_step` outside an evaluation, so its values belong to no log.
         self._is_in_stray_prediction = True
         try:
             return call()
@@ -97,7 +97,8 @@ class TrackedRun:
         finally:
             self._evaluation, self._is_in_step = outer
         self._insert(
-            output.metrics, {f"{prefix}_{name}": each for name, each in evaluation.means.take(self._warn_once).items()}
+            output.metrics,
+            {f"{prefix}_{name}": value for name, value in evaluation.means.take(self._warn_once).items()},
         )
         self._evaluation_keys.update(self._added)
         return output
@@ -108,10 +109,10 @@ class TrackedRun:
     def log(self, call: Callable[[], T], logs: dict[str, Any], values: dict[str, float]) -> T:
         if values:
             self._insert(logs, values, compat.KEYS_OF_EVERY_LOG)
-        ours = {key: each for key, each in self._added.items() if logs.get(key) is each}
+        ours = {key: value for key, value in self._added.items() if logs.get(key) is value}
         result = call()
         # A subclass's `log` may add its keys only now.
-        self._warn_of_taken([key for key, each in ours.items() if logs.get(key, each) is not each])
+        self._warn_of_taken([key for key, value in ours.items() if logs.get(key, value) is not value])
         return result
 
     def checkpoint_entry(self) -> object:
@@ -122,7 +123,7 @@ class TrackedRun:
         step = WatchedStep(self._scorer, batch)
         self._is_in_step = True
         try:
-            # Only for now, since a model with a hook of ours could not be pickled.
+            # The hook lasts for this step only, since a model with a hook of ours could not be pickled.
             with model.register_forward_hook(step.after_forward, with_kwargs=True):
                 result = call()
             self._count(step, wants_scores=step.has_labels or compat.step_gave_a_loss(result))
@@ -146,7 +147,7 @@ class TrackedRun:
             )
 
     def _follow_the_model(self) -> None:
-        # `model_init` builds a new one for each run.
+        # `model_init` builds a new model for each run.
         if self._trainer.model is not self._model:
             self.use_shift(self._shift)
 
@@ -154,7 +155,7 @@ class TrackedRun:
         return Means(of, over_ranks=self._trainer.args.world_size > 1)
 
     def _insert(self, logs: dict[str, Any], values: dict[str, float], reserved: Container[str] = ()) -> None:
-        self._added = {key: each for key, each in values.items() if key not in logs and key not in reserved}
+        self._added = {key: value for key, value in values.items() if key not in logs and key not in reserved}
         logs.update(self._added)
         self._warn_of_taken([key for key in values if key not in self._added])
 

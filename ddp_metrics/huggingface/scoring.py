@@ -23,11 +23,11 @@ class Scores(NamedTuple):
 
 
 class Unscorable(Exception):
-    """Its message is the cause, for a warning."""
+    """A forward pass cannot be scored. The message gives the cause, for a warning."""
 
 
 class Scorer:
-    """For one model."""
+    """Scores the forward passes of one model."""
 
     def __init__(self, model: Module, shift: bool | None, warn_once: WarnOnce) -> None:
         self._facts, self._shift, self._warn_once = facts_of(model), shift, warn_once
@@ -40,7 +40,7 @@ class Scorer:
             return self._from_logits(forward, forward.logits, labels)
         if forward.log_probs is not None and forward.label_mask is not None:
             values = {LOSS: -forward.log_probs, ACCURACY: forward.is_top1, ENTROPY: forward.entropy}
-            given = {name: each.clone() for name, each in values.items() if each is not None}
+            given = {name: value.clone() for name, value in values.items() if value is not None}
             return Scores(given, forward.label_mask.clone())
         if forward.loss is not None:
             return self._from_bare_loss(forward, forward.loss, labels)

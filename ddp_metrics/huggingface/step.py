@@ -10,14 +10,14 @@ from ddp_metrics.huggingface.scoring import Scorer, Scores, Unscorable
 
 
 class WatchedStep:
-    """It takes the first pass with labels.
+    """Scores the step's first forward pass that has labels.
 
     Label smoothing and a loss of the user's keep the labels from the model. So the step's very first pass is scored
     against the batch's labels in any case, and stands unless one with labels follows.
     """
 
     def __init__(self, scorer: Scorer, batch: object) -> None:
-        # Now, because the Trainer pops them.
+        # Read the labels now, because the Trainer pops them from the batch.
         self._scorer, self._batch_labels = scorer, compat.labels_in(batch)
         self._has_seen_a_pass = False
         self.has_labels = self._is_looking = self._batch_labels is not None

@@ -64,9 +64,9 @@ class Tracker:
             self._warn_once("copy", f"This tracker is a copy with no Trainer, so {name!r} is not logged.")
         elif not _is_recomputing():
             # A function of three arguments is still enough as `add`, for calls that use no more.
-            more = () if (reduce_fx, transform) == ("mean", None) and group is None else (reduce_fx, transform, group)
+            extra = () if (reduce_fx, transform) == ("mean", None) and group is None else (reduce_fx, transform, group)
             with self._lock:
-                self._add(name, value, weight, *more)
+                self._add(name, value, weight, *extra)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tracker, ()

@@ -1,7 +1,7 @@
 """All that this package assumes about Lightning beyond its public hooks.
 
-Lightning's loops tell a private logger connector of each turn that they take. `connect` puts a subclass of it in its
-place, which passes those turns on to a listener under plain names. Each private member that is used here has no public
+Lightning's loops report each of their events to a private logger connector. `connect` puts a subclass of it in its
+place, which passes those events on to a listener under plain names. Each private member used here has no public
 counterpart, and is listed in `_REQUIRED`, so that a Lightning without it is refused rather than misunderstood.
 """
 
@@ -154,7 +154,7 @@ class Values(NamedTuple):
 
 
 class Listener(Protocol):
-    """The turns of a run. `coordinator.py` says in what order they come, and what happens at each."""
+    """The events of a run. `coordinator.py` says in what order they come, and what happens at each."""
 
     def training_batch_starts(self, batch_idx: int, step: int) -> None: ...
     def batch_has_ended(self) -> None: ...
@@ -178,7 +178,7 @@ class Listener(Protocol):
 
 
 class _Connector:
-    """Goes before Lightning's logger connector."""
+    """A mixin that goes before Lightning's logger connector among the bases, and passes its events to a listener."""
 
     trainer: Any
     listener: Listener
@@ -186,7 +186,7 @@ class _Connector:
     _patched_callbacks: list[tuple[Any, str]] | None = None
     _has_module_ended_epoch = False
     _loaders = _ended_loaders = 0
-    """How many an evaluation on several ranks runs one after the other, if it has several, and how many are done."""
+    """How many loaders an evaluation runs in turn (0 unless it has several, on several ranks), and how many ended."""
 
     def _stock(self) -> Any:
         return super()
@@ -283,12 +283,14 @@ class _Connector:
             return
         kinds = _package_of(self.trainer).callbacks
         monitors = [
-            each for each in self.trainer.callbacks if isinstance(each, (kinds.Checkpoint, kinds.EarlyStopping))
+            callback
+            for callback in self.trainer.callbacks
+            if isinstance(callback, (kinds.Checkpoint, kinds.EarlyStopping))
         ]
-        patches = [(each, "on_train_epoch_end", self._after_the_module) for each in monitors[:1]]
-        for each in monitors:
-            if isinstance(each, kinds.ModelCheckpoint):
-                patches.append((each, "_monitor_candidates", self.listener.monitor_will_read))
+        patches = [(monitor, "on_train_epoch_end", self._after_the_module) for monitor in monitors[:1]]
+        for monitor in monitors:
+            if isinstance(monitor, kinds.ModelCheckpoint):
+                patches.append((monitor, "_monitor_candidates", self.listener.monitor_will_read))
         for callback, name, hook in patches:
             _wrap(callback, name, partial(_preceded_by, hook))
         self._patched_callbacks = [(callback, name) for callback, name, _ in patches]
@@ -324,7 +326,7 @@ class _Connector:
 
     def dump_checkpoint(self, dump: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = dump(*args, **kwargs)
-        # One of weights alone cannot be resumed.
+        # A weights-only checkpoint cannot be resumed, so it needs nothing of ours.
         if "optimizer_states" in checkpoint or "lr_schedulers" in checkpoint:
             self.listener.add_to_checkpoint(checkpoint)
         return checkpoint
@@ -346,7 +348,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _connector_class(stock: type) -> type:
-    # A class of this module, so that pickle finds it.
+    # The class is registered in this module, so that pickle finds it.
     name = f"_Connector_{stock.__module__.partition('.')[0]}"
     return globals().setdefault(name, type(name, (_Connector, stock), {"__module__": __name__}))  # type: ignore[no-any-return]
 
@@ -366,7 +368,7 @@ def listener_of(trainer: Any) -> Any:
 
 
 def connect(trainer: Any, listener: Listener, user: str) -> None:
-    """From now on, tell `listener` of the trainer's turns. Call it once for a trainer."""
+    """From now on, tell `listener` of the trainer's events. Call it once for a trainer."""
     _require_internals(trainer, user)
     connector = trainer._logger_connector
     connector.__class__ = _connector_class(type(connector))
@@ -417,19 +419,19 @@ def logged_by_lightning(results: Any) -> set[tuple[int, int | None]]:
 
 
 def steps_done(trainer: Any) -> int:
-    """As the axis of `self.log` counts them: under manual optimization, one for each batch."""
+    """The steps so far, as the axis of `self.log` counts them: under manual optimization, one for each batch."""
     if trainer.lightning_module.automatic_optimization:
         return int(trainer.global_step)
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
 def is_epoch_cut_short(trainer: Trainer) -> bool:
-    """By `max_steps` or early stopping. A resumed run goes on with the next batch."""
+    """Whether `max_steps` or early stopping has ended the epoch early. A resumed run goes on with the next batch."""
     return not trainer.is_last_batch and trainer.fit_loop.batch_idx + 1 < trainer.num_training_batches
 
 
 def trainer_and_hook(module: Any) -> tuple[Any, str | None]:
-    """No trainer under Fabric, or before one is attached."""
+    """The module's trainer and its running hook. The trainer is None under Fabric, or before one is attached."""
     return module._trainer if module._fabric is None else None, module._current_fx_name
 
 
@@ -439,7 +441,7 @@ def overrides(trainer: Trainer, hook: str) -> bool:
 
 
 def logging_levels(trainer: Trainer, hook: str, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]:
-    """With the hook's defaults filled in. It raises Lightning's own error for what the hook may not log."""
+    """`on_step` and `on_epoch` with the hook's defaults. Raises Lightning's error for what the hook may not log."""
     levels: tuple[bool, bool] = _part(trainer, *_VALIDATOR).check_logging_and_get_default_levels(
         hook, on_step, on_epoch
     )

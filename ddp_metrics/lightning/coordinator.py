@@ -1,9 +1,9 @@
-"""One for each trainer. The mixin and the callbacks meet here, and this is the order in which things happen.
+"""Each trainer has one coordinator, which the mixin and the callbacks share. Things happen in this order.
 
 A training batch
     1. It starts: sums from a checkpoint are taken up, or dropped if a new epoch has begun.
     2. The hooks run, and log. If `ModelCheckpoint` reads the values, they are reduced first.
-    3. At a logging step, and after a fit's first batch, the step values are reduced. At the former they are written.
+    3. At a logging step, and after a fit's first batch, the step values are reduced. A logging step writes them.
     4. Before a validation, or a plateau scheduler that steps, they are reduced too.
 
 The end of a training epoch
@@ -16,7 +16,7 @@ The end of a training epoch
 
 An evaluation
     1. The repeats are cut from its loaders.
-    2. The batches run. One of nothing but a repeat leaves no trace.
+    2. The batches run. A batch that holds only a repeated sample changes no metric and logs nothing.
     3. When a loader ends, its values are reduced, and its step values are written.
     4. The epoch's hooks run, what they have logged is reduced, and all epoch values are written at once.
     5. Early stopping, checkpoints and `EpochReport` run, and all that was logged is reset.
@@ -57,7 +57,7 @@ class Coordinator:
         self._trainer = trainer
         self.epoch_reports: dict[int, Callable[[Trainer, str, Mapping[str, Any]], None]] = {}
         self.intervals: dict[str, Intervals] = {}
-        """Those of each `StepReport` that is running."""
+        """The intervals of each `StepReport` that is running."""
         self.is_muted = self.has_cut_repeats = False
         self._exact_module: Any = None
         self._pitfalls, self.warn_once = Pitfalls(), WarnOnce()
@@ -82,7 +82,7 @@ class Coordinator:
     # What the mixin and the callbacks ask.
 
     def running_loop_log(self) -> LoopLog | None:
-        """That of the running loop. None if the module has no mixin, or the loop takes no logging."""
+        """The running loop's log. None if the module has no mixin, or the loop takes no logging."""
         if (stage := self._trainer.state.stage) is not self._stage:
             self._stage, self._running = stage, self._loop_log(compat.results_of(self._trainer))
         return self._running if self._exact_module is self._trainer.lightning_module else None
@@ -105,18 +105,20 @@ class Coordinator:
         return compat.logged_by_lightning(results) | (set() if loop_log is None else loop_log.logged_metrics())
 
     def logged_ids(self, *loops: str) -> set[int]:
-        """These metrics are reset when the loop's epoch ends."""
-        return {each for loop in loops for each, _ in self.logged_by_loader(loop)}
+        """The id of each metric that these loops have logged. Such a metric is reset when its loop's epoch ends."""
+        return {metric_id for loop in loops for metric_id, _ in self.logged_by_loader(loop)}
 
     def reported_ids(self) -> set[int]:
         """The id of each metric that a `StepReport` reports."""
-        members = [member for each in self.intervals.values() for member in each.members.values()]
-        return {id(each.metric) for member in members for each in (member, *member.fed_members)}
+        members = [member for intervals in self.intervals.values() for member in intervals.members.values()]
+        return {id(part.metric) for member in members for part in (member, *member.fed_members)}
 
     def ids_of_ended_intervals(self) -> set[int]:
-        """Those of them that are about to be reset."""
-        ended = [each for each in self.intervals.values() if compat.steps_done(self._trainer) >= each.due_at]
-        members = [fed for each in ended for member in each.members.values() for fed in member.fed_members]
+        """The id of each metric that a `StepReport` is about to reset."""
+        ended = [
+            intervals for intervals in self.intervals.values() if compat.steps_done(self._trainer) >= intervals.due_at
+        ]
+        members = [fed for intervals in ended for member in intervals.members.values() for fed in member.fed_members]
         return {id(member.metric) for member in members if not member.spans_reports}
 
     # A training batch.
@@ -134,7 +136,7 @@ class Coordinator:
             loop_log.end_batch()
 
     def monitor_will_read(self) -> None:
-        # Elsewhere they are reduced already. After an exception this may run on one rank only.
+        # Outside training batches the values are reduced already. After an exception this may run on one rank only.
         trainer, loop_log = self._trainer, self.running_loop_log()
         if loop_log is not None and trainer.training and compat.is_in_batches(trainer) and not trainer.interrupted:
             loop_log.reduce(with_epoch=False)
@@ -200,7 +202,7 @@ class Coordinator:
         if loaders is None or not self._exact_module.drop_repeats:
             return None
         self.has_cut_repeats = any(map(_can_be_cut, loaders))
-        return [without_repeats(each) if _can_be_cut(each) else each for each in loaders]
+        return [without_repeats(loader) if _can_be_cut(loader) else loader for loader in loaders]
 
     @contextmanager
     def evaluating(self, loader: Any, batch_idx: int) -> Iterator[None]:
@@ -220,7 +222,11 @@ class Coordinator:
             loop_log.keep_batch(step)
 
     def loader_has_ended(self, loader: int | None) -> dict[str, Any]:
-        """On several ranks, also for a loader that had no batch for this one. Once more after the epoch's hooks."""
+        """Reduce a loader's values and return them.
+
+        On several ranks, this is also called for a loader that had no batch for this rank. It is called once more after
+        the epoch's hooks.
+        """
         if (loop_log := self.running_loop_log()) is None:
             return {}
         loop_log.reduce(with_epoch=True, loader=loader)
@@ -267,7 +273,9 @@ class Coordinator:
         taken = self.logged_ids(compat.TRAINING_LOOP, compat.VALIDATION_LOOP) | self.reported_ids()
         members = shared_members(trainer.lightning_module, trainer.world_size)
         return {
-            path: each for path, each in members.items() if id(each.metric) not in taken and not each.obstacle_to_saving
+            path: member
+            for path, member in members.items()
+            if id(member.metric) not in taken and not member.obstacle_to_saving
         }
 
     def take_from_checkpoint(self, checkpoint: dict[str, Any]) -> None:

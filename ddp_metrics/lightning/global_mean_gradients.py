@@ -106,11 +106,11 @@ class GlobalMeanGradients(Callback):
             return f"`training_step` takes `dataloader_iter`, so there is no batch to count. {instead}"
         if trainer.world_size > 1 and not is_distributed():
             return f"{type(trainer.strategy).__name__} does not use torch.distributed. Use DDP or FSDP."
-        if sum(isinstance(each, GlobalMeanGradients) for each in callbacks_of(trainer)) > 1:
+        if sum(isinstance(callback, GlobalMeanGradients) for callback in callbacks_of(trainer)) > 1:
             return "the Trainer has two of them. Remove one."
         return None
 
 
 def _unit_near(count: Tensor, otherwise: Tensor | float) -> Tensor:
-    """A power of two, since dividing by one rounds nothing: the gradients' bits do not depend on which it is."""
+    """A power of two near `count`. Dividing by it rounds nothing, so the gradients' bits do not depend on which."""
     return torch.where(count > 0, count.log2().round().exp2(), otherwise)

@@ -11,7 +11,7 @@ from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
 from ddp_metrics.training.rng import Generator, isolated_rng, restorer
 
-# No public hook will do: by `on_validation_start` the loader's iterator has drawn its seed. The last of these makes an
+# No public hook will do: by `on_validation_start` the loader's iterator has drawn its seed. The last method makes an
 # iterator too, when a run resumes.
 _METHODS: Final = ("run", "setup_data", "increment_progress_to_evaluation_end")
 
@@ -52,7 +52,7 @@ class IsolateValidation(Callback):
         with isolated_rng(*self._generators, *_held_by(owners), *_of_loaders(trainer.train_dataloader)):
             if not trainer.sanity_checking:
                 return method()
-            # The training loaders do not exist yet, and may turn out to share a generator with these.
+            # The training loaders do not exist yet, and may share a generator with the validation loaders.
             loop = trainer.fit_loop.epoch_loop.val_loop
             type(loop).setup_data(loop)
             with isolated_rng(*_of_loaders(trainer.val_dataloaders)):
@@ -80,10 +80,10 @@ def _datasets(dataset: Any) -> list[Any]:
     if isinstance(dataset, Subset):
         return [dataset, *_datasets(dataset.dataset)]
     parts = dataset.datasets if isinstance(dataset, (ConcatDataset, ChainDataset)) else ()
-    return [dataset, *(each for part in parts for each in _datasets(part))]
+    return [dataset, *(inner for part in parts for inner in _datasets(part))]
 
 
 def _held_by(owners: list[Any]) -> list[Generator]:
-    attributes = (each for owner in owners for each in getattr(owner, "__dict__", {}).values())
+    attributes = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
     # A SystemRandom has no state to restore.
-    return [each for each in attributes if isinstance(each, Generator) and not isinstance(each, SystemRandom)]
+    return [value for value in attributes if isinstance(value, Generator) and not isinstance(value, SystemRandom)]

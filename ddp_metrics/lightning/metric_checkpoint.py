@@ -63,7 +63,7 @@ class MetricCheckpoint(Callback):
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Not earlier, since the sanity check may update or reset metrics.
+        # Load no earlier than this, since the sanity check may update or reset metrics.
         members = _shared_members(trainer)
         if unsavable := [path for path, member in members.items() if member.obstacle_to_saving]:
             warn_on_main(

@@ -16,9 +16,9 @@ from ddp_metrics.core.torchmetrics_internals import unchanged_afterwards
 def metrics_of(module: Module) -> dict[str, Metric]:
     """Each metric once, by attribute path, less those that another metric wraps."""
     found: dict[str, Metric] = {}
-    for path, each in module.named_modules():
-        if isinstance(each, Metric) and not any(path.startswith(f"{outer}.") for outer in found):
-            found[path] = each
+    for path, submodule in module.named_modules():
+        if isinstance(submodule, Metric) and not any(path.startswith(f"{outer}.") for outer in found):
+            found[path] = submodule
     return found
 
 
@@ -31,18 +31,21 @@ def shared_members(module: Module, world_size: int) -> dict[str, Member]:
 @contextmanager
 def metrics_unchanged_afterwards(module: Module, callbacks: Iterable[object]) -> Iterator[None]:
     """Whatever the block adds to the metrics of the module and of the callbacks is discarded."""
-    owners = [module, *(each for callback in callbacks for each in vars(callback).values() if isinstance(each, Module))]
-    # By identity, since metrics overload `==`.
+    owners = [
+        module,
+        *(value for callback in callbacks for value in vars(callback).values() if isinstance(value, Module)),
+    ]
+    # Drop duplicates by identity, since metrics overload `==`.
     metrics = list(
-        {id(each): each for owner in owners for each in owner.modules() if isinstance(each, Metric)}.values()
+        {id(inner): inner for owner in owners for inner in owner.modules() if isinstance(inner, Metric)}.values()
     )
     with ExitStack() as restore:
-        stock = [each for each in metrics if exact_member_of(each) is None]
+        stock = [metric for metric in metrics if exact_member_of(metric) is None]
         restore.enter_context(unchanged_afterwards(stock))
         for metric in stock:
             # An update may work in place, so it gets copies.
             vars(metric).update(
-                {name: each.clone() for name, each in metric.metric_state.items() if isinstance(each, Tensor)}
+                {name: state.clone() for name, state in metric.metric_state.items() if isinstance(state, Tensor)}
             )
         for member in filter(None, map(exact_member_of, metrics)):
             restore.enter_context(member.states.restored_afterwards())

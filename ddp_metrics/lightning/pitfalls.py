@@ -11,7 +11,7 @@ from ddp_metrics.warn_once import WarnOnce
 
 
 class Pitfalls:
-    """Names each key, metric and loader once."""
+    """Warns at most once about each key, metric and loader."""
 
     def __init__(self) -> None:
         self._warn_once = WarnOnce()
@@ -21,7 +21,7 @@ class Pitfalls:
         self._warn_once = WarnOnce()
 
     def check_agreement(self, ranks: Sequence[Mapping[str, float]]) -> None:
-        # By their text, so that a NaN equals a NaN. A key that only one rank logs is meant to be local.
+        # Compare values as text, so that a NaN equals a NaN. A key that only one rank logs is meant to be local.
         differing = sorted(
             key
             for key in ranks[0]
@@ -41,7 +41,11 @@ class Pitfalls:
         for path, metric in metrics_of(trainer.lightning_module).items():
             if (member := exact_member_of(metric)) is None or id(metric) in reported:
                 continue
-            uses = [loaders for loop in loops if (loaders := {index for each, index in loop if each == id(metric)})]
+            uses = [
+                loaders
+                for loop in loops
+                if (loaders := {index for logged_id, index in loop if logged_id == id(metric)})
+            ]
             is_unreduced = member.has_shown_a_step and member.latest.value is None and metric.sync_on_compute
             if len(uses) > 1 or any(len(loaders - {None}) > 1 for loaders in uses):
                 problem = "is logged for more than one loader, so their data is mixed. Give each its own `clone()`."

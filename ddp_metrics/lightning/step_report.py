@@ -41,7 +41,7 @@ class StepReport(Callback):
         coordinator_of(trainer, self)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # What a tuner or a failed fit has left is no part of the first interval. MetricCheckpoint loads after this.
+        # Drop what a tuner or a failed fit has left before the first interval. MetricCheckpoint loads after this.
         self._open(trainer, pl_module).discard()
 
     def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
