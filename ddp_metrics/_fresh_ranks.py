@@ -112,7 +112,7 @@ class FreshRanks:
             rank.number: f"hung: no answer within {seconds:.0f} s. The last output:\n{rank.last_output()}"
             for rank in waiting.values()
         }
-        # Each of these is a likely cause of those after it.
+        # Report the likeliest cause: a death leads to errors on other ranks, and an error leads to hangs.
         if failures := deaths or errors or hangs:
             raise RankFailure(_describe(failures))
         return [results[rank.number] for rank in ranks]
@@ -155,7 +155,7 @@ class _Rank:
 
     def _kill(self) -> int:
         if self._process.returncode is None:
-            # The whole session, since a metric may have started processes too. macOS refuses this for a dead one.
+            # Kill the whole session, since a metric may have started processes too. macOS refuses if the rank is dead.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         return self._process.wait()
@@ -194,7 +194,7 @@ def serve(descriptor: int) -> None:
 
 
 def _listen(pipe: Connection, requests: SimpleQueue[bytes]) -> None:
-    """In a thread, so that even a stuck rank ends when its caller is killed."""
+    """Queue the requests. This runs in a thread, so that even a stuck rank ends when its caller is killed."""
     with suppress(EOFError, OSError):
         while True:
             requests.put(pipe.recv_bytes())
@@ -202,7 +202,7 @@ def _listen(pipe: Connection, requests: SimpleQueue[bytes]) -> None:
 
 
 def _open_store() -> tuple[int, str]:
-    """In a rank, because hosting changes the environment of the process."""
+    """Host the store. A rank does this, because hosting changes the environment of the process."""
     _open_stores.append(store := host_store())
     return store.port, os.environ["GLOO_SOCKET_IFNAME"]
 
@@ -221,7 +221,7 @@ def _leave_group() -> None:
 
 
 def portable_pickle(thing: object) -> bytes:
-    """By cloudpickle, and with the code of whatever comes from a module that a rank must not or cannot import."""
+    """Pickle with cloudpickle, including the code of anything from a module that a rank must not or cannot import."""
     with io.BytesIO() as file, ExitStack() as cleanup:
         _PortablePickler(file, cleanup).dump(thing)
         return file.getvalue()
@@ -235,7 +235,7 @@ class _PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, thing: object) -> Any:
         if type(thing) is torch.Tensor and _is_slice(thing):
-            # Or each batch would carry the whole data set that it was cut from.
+            # Copy the slice, or each batch would carry the whole data set that it was cut from.
             return thing.detach().clone().requires_grad_(thing.requires_grad).__reduce_ex__(self.proto)
         if isinstance(thing, (type, FunctionType)) and thing.__module__ not in self._settled_modules:
             self._settled_modules.add(thing.__module__)

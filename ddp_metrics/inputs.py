@@ -110,9 +110,9 @@ def require_fit(given: Tensor, name: str, shape: torch.Size, hint: str = "") -> 
 def joint_shape(*operands: object) -> torch.Size:
     """The shape of checked operands after broadcasting."""
     shape = torch.Size()
-    for each in operands:
-        if isinstance(each, Tensor) and each.ndim and each.shape != shape:
-            shape = torch.Size(_broadcast(shape, each.shape)) if shape else each.shape
+    for given in operands:
+        if isinstance(given, Tensor) and given.ndim and given.shape != shape:
+            shape = torch.Size(_broadcast(shape, given.shape)) if shape else given.shape
     return shape
 
 

@@ -149,7 +149,7 @@ class _Check:
             self._compare(case, self._on_ranks(case, _resumed_value, after, state=state), expected)
 
     def _on_one_process(self, function: Callable[..., Any], numbers: range) -> Any:
-        """In a rank that has no group yet: the caller may have one, and its objects must stay as they are."""
+        """Run in a rank that has no group yet: the caller may have a group, and its objects must stay as they are."""
         try:
             return self.processes.run(function, [(self.make, self._pick(numbers))], _ONE_PROCESS_SECONDS)[0]
         except RankFailure as failure:
@@ -189,8 +189,8 @@ def _splits(numbers: range, ranks: int) -> dict[str, _Split]:
 
 
 def _even(numbers: range, ranks: int) -> _Split:
-    each, left_over = divmod(len(numbers), ranks)
-    return _cut(numbers, [each + (rank < left_over) for rank in range(ranks)])
+    base_size, left_over = divmod(len(numbers), ranks)
+    return _cut(numbers, [base_size + (rank < left_over) for rank in range(ranks)])
 
 
 def _cut(numbers: range, sizes: Sequence[int]) -> _Split:
@@ -232,7 +232,7 @@ def _value(make: bytes, batches: _Batches) -> object:
 
 
 def _value_if_any(make: bytes, batches: _Batches) -> list[object]:
-    """Empty if the metric refuses so little data."""
+    """The value in a list, or an empty list if the metric refuses so little data."""
     try:
         return [_value(make, batches)]
     except Exception:
@@ -286,9 +286,9 @@ def _plain(value: object) -> object:
     if dataclasses.is_dataclass(value):
         return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     if isinstance(value, Mapping):
-        return {key if type(key) in (str, int) else repr(key): _plain(each) for key, each in value.items()}
+        return {key if type(key) in (str, int) else repr(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (Sequence, Set)):
-        return [_plain(each) for each in (sorted(value, key=repr) if isinstance(value, Set) else value)]
+        return [_plain(item) for item in (sorted(value, key=repr) if isinstance(value, Set) else value)]
     raise TypeError(f"A {type(value).__name__} in the result cannot be compared. Return tensors or numbers.")
 
 
@@ -314,5 +314,5 @@ def _differences(
 def _show(value: object) -> str:
     if not isinstance(value, Tensor):
         return repr(value)
-    # In full, since torch prints four decimals and the two values may agree in those.
+    # Show a scalar in full, since torch prints four decimals and the two values may agree in those.
     return repr(value.item()) if value.ndim == 0 else f"{value} of shape {list(value.shape)}"

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 def warn_on_main(message: str) -> None:
-    """Global rank 0 speaks for all."""
+    """Warn on global rank 0 only, on behalf of all ranks."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
         warnings.warn(message, stacklevel=2)
 

@@ -26,7 +26,7 @@ _latest_works: Final[deque[Any]] = deque(maxlen=4)
 def outlive_worker(group: dist.ProcessGroup, works: Sequence[Any]) -> None:
     """Hold on to the latest works, so that gloo's thread is not the one to free them.
 
-    That takes the GIL. If DDP is just then destroying the group with the GIL held, the process hangs on its way out.
+    Freeing takes the GIL. If DDP is just then destroying the group with the GIL held, the process hangs at exit.
     """
     if ranks_of(group).reduces_on_host:
         _latest_works.extend(works)
@@ -35,7 +35,7 @@ def outlive_worker(group: dist.ProcessGroup, works: Sequence[Any]) -> None:
 def wait_for(work: Any, ranks: GroupRanks, timeout: float | None = None) -> None:
     """Wait for a collective. Under NCCL that only orders the streams, and a timeout would abort the communicator."""
     deadline = monotonic() + (timeout or inf)
-    # In slices, because the wait does not return for Ctrl-C.
+    # Wait in short slices, because `work.wait` does not return for Ctrl-C.
     while ranks.reduces_on_host and not work.is_completed():
         try:
             work.wait(timedelta(seconds=max(min(LOOK_EVERY_SECONDS, deadline - monotonic()), 0.001)))
@@ -47,17 +47,17 @@ def wait_for(work: Any, ranks: GroupRanks, timeout: float | None = None) -> None
 
 
 def watch(title: str, group: dist.ProcessGroup, works: Sequence[Any], device: torch.device) -> Wait:
-    """Have it logged if these collectives stay unfinished, though this rank's host does not wait for them."""
+    """Log a warning if these collectives stay unfinished, even though this rank's host does not wait for them."""
     finished: list[Callable[[], bool]] = []
     if ranks_of(group).reduces_on_host:
         finished = [work.is_completed for work in works]
     elif not is_capturing(device) and not ranks_of(group).has_blocking_waits:
-        # NCCL completes these from its own thread, which it does not have if its waits block. Some other backends have
+        # NCCL completes these futures from its own thread, which it lacks if its waits block. Some other backends have
         # no such futures. To ask the GPU from our thread instead would break the capture of a CUDA graph.
         with suppress(RuntimeError):
             finished = [work.get_future_result().done for work in works]
     known_group = ref(group)
-    wait = Wait(title, lambda: all(each() for each in finished) or is_destroyed(known_group()))
+    wait = Wait(title, lambda: all(is_done() for is_done in finished) or is_destroyed(known_group()))
     if finished:
         wait.begin()
     return wait
@@ -109,7 +109,7 @@ def gather_objects(local: T, group: Any = None, title: str = "A gather from all 
 def gather_state(local: Tensor, group: Any = None) -> list[Tensor]:
     """torchmetrics' own gather, from any device, and safe for a rank whose list holds no item or one scalar.
 
-    There its tensor has another dtype or number of dimensions than its peers', which aborts the process.
+    Such a rank's tensor has another dtype or number of dimensions than its peers', which aborts the process.
     """
     if (group := group_to_reduce_over(group)) is None:
         return [local]
@@ -121,4 +121,4 @@ def gather_state(local: Tensor, group: Any = None) -> list[Tensor]:
         local = torch.atleast_1d(local) if local.numel() else local.new_empty((0, *shape[1:]), dtype=dtype)
     # torchmetrics starts with a barrier, which takes the current device.
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), CollectiveWait(title):
-        return [transfer(each, home) for each in gather_all_tensors(transfer(local, device), group)]
+        return [transfer(tensor, home) for tensor in gather_all_tensors(transfer(local, device), group)]

@@ -141,7 +141,7 @@ class GroupRanks:
         """Where a payload must be. The backend may not depend on the state's device: an idle rank's is the CPU."""
         if self._accelerator is None:
             return preferred if preferred.type == "cuda" and self._takes_cuda else CPU
-        # It stays the same, since another device would need another communicator on every rank.
+        # The device is chosen once, since another device would need another communicator on every rank.
         if self._device is None:
             self._device = preferred if preferred.type == self._accelerator else own_device(self._accelerator)
         return self._device

@@ -19,7 +19,7 @@ _PACKAGE: Final = dirname(dirname(__file__))
 _LIBRARIES: Final = tuple(dirname(module.__file__ or "") + os.sep for module in (torch, torchmetrics))
 
 _built_alone: Counter[tuple[str, object]] = Counter()
-# Counted anew in each default group, because the next one may join processes with different pasts.
+# Metrics are counted anew in each default group, because the next group may join processes with different pasts.
 _built_in: WeakKeyDictionary[object, Counter[tuple[str, object]]] = WeakKeyDictionary()
 
 

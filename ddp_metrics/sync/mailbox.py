@@ -11,7 +11,7 @@ from ddp_metrics.sync.long_values import read, write_long
 
 
 class Mailbox:
-    """Ranks post before the collective and collect after it, so nobody waits. The last to be through clears up.
+    """Ranks post before the collective and collect after it, so nobody waits. The last to collect clears up.
 
     A round reads only what it has written itself, so what an earlier group has left in the store does no harm.
     """
@@ -30,7 +30,7 @@ class Mailbox:
             write_long(self._store, _key(self._round, self._rank), file.getvalue())
             self._store.append(_key(self._round, "senders"), f"{self._rank} ")
             self._store.set(readers := _key(self._round, "readers"), "0")
-            # `set` does not wait for the server, and this does.
+            # `set` does not wait for the server, but `add` does.
             self._store.add(readers, 0)
         return self._round
 
@@ -42,7 +42,7 @@ class Mailbox:
         ranks = read(self._store, _key(round_number, "senders")).split()[-senders:]
         contents = self._store.multi_get([_key(round_number, rank) for rank in sorted(map(int, ranks))])
         self._release(round_number)
-        return [torch.load(BytesIO(each), weights_only=True) for each in contents]
+        return [torch.load(BytesIO(content), weights_only=True) for content in contents]
 
     def abandon(self, round_number: int, is_over: Callable[[], bool]) -> None:
         """This rank will never collect. A finalizer calls it, at any moment, so the work waits for the next `post`."""

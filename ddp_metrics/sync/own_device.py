@@ -11,7 +11,7 @@ _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 def own_device(kind: str) -> torch.device:
-    """It raises rather than guess: if two ranks take the same GPU, NCCL refuses or hangs."""
+    """This rank's device. It raises rather than guess: if two ranks take the same GPU, NCCL refuses or hangs."""
     module = torch.get_device_module(kind)
     count, current = module.device_count(), module.current_device()
     # 0 is also the current device of a process that never chose one.

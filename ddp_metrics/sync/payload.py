@@ -40,8 +40,8 @@ class Payload:
         self, parts: Sequence[Packed], agenda: Agenda, group: dist.ProcessGroup, timeout: float | None
     ) -> None:
         self._parts, self._title, self._timeout, self._ranks = parts, excerpt(agenda.title), timeout, ranks_of(group)
-        sums, peaks, each = _tensors_of(parts)
-        self.device = device = self._ranks.payload_device(leading_device([*sums, *peaks, *each]))
+        sums, peaks, per_rank = _tensors_of(parts)
+        self.device = device = self._ranks.payload_device(leading_device([*sums, *peaks, *per_rank]))
         self._mail_round: int | None = None
         self.senders, has_posted = 0, False
         """How many ranks have sent a letter through the store, once the result has been verified."""
@@ -51,11 +51,13 @@ class Payload:
             with store_errors(self._title):
                 self._mail_round = self._ranks.mailbox.post(letter)
             has_posted = bool(letter)
-        self._each_width = sum(map(len, each))
-        if each:
+        self._each_width = sum(map(len, per_rank))
+        if per_rank:
             # Adding up leaves each rank's numbers apart, since all others have zeros there.
             before, after = group.rank() * self._each_width, (group.size() - 1 - group.rank()) * self._each_width
-            sums.append(torch.nn.functional.pad(torch.cat([widen(one, device) for one in each]), (before, after)))
+            sums.append(
+                torch.nn.functional.pad(torch.cat([widen(tensor, device) for tensor in per_rank]), (before, after))
+            )
         # Two words that are short enough for their sums over all ranks to be exact.
         digest, length = agenda.digest(), 4 if has_float64(device) else 1
         fingerprint = [float(int.from_bytes(digest[start : start + length], "big")) for start in (0, 4)]
@@ -64,8 +66,8 @@ class Payload:
 
         # gloo writes the result from its own thread, where an inference tensor cannot be changed.
         with torch.inference_mode(False):
-            self._sums = torch.cat([widen(one, device) for one in sums])
-            self._peaks = torch.cat([transfer(one, device) for one in peaks]) if peaks else None
+            self._sums = torch.cat([widen(tensor, device) for tensor in sums])
+            self._peaks = torch.cat([transfer(tensor, device) for tensor in peaks]) if peaks else None
             self._addends: list[Tensor] = []
             # NCCL's first collective on a group waits for the other ranks.
             with CollectiveWait(self._title):
@@ -75,17 +77,17 @@ class Payload:
         outlive_worker(group, self._works)
         self._watch = watch(self._title, group, self._works, device)
         if self._mail_round is not None:
-            # Nobody need ask for an asynchronous result, and its letters must not stay in the store for that.
+            # An asynchronous result may never be asked for, and its letters must leave the store even then.
             abandon = self._ranks.mailbox.abandon
             self._if_dropped = finalize(self, abandon, self._mail_round, partial(_are_done, self._works))
         lists = [part.gathered for part in parts if part.gathered is not None]
-        # Copies, because a pickled view brings all that it looks into, and a GPU's tensor lands on the same GPU.
-        on_host = apply_to_collection(lists, Tensor, lambda one: one.detach().to(CPU, copy=True))
+        # Send CPU copies: a pickled view brings its whole storage, and a GPU tensor is unpickled onto the same GPU.
+        on_host = apply_to_collection(lists, Tensor, lambda tensor: tensor.detach().to(CPU, copy=True))
         of_ranks = gather_objects(on_host, group, self._title) if lists else []
         self._gathered = [list(ranks) for ranks in zip(*of_ranks, strict=True)]
 
     def _start_sum(self, group: dist.ProcessGroup) -> Any:
-        # Never by the payload's device: under gloo, an idle rank's is the CPU while its peers' is a GPU.
+        # Never choose by the payload's device: under gloo, an idle rank's is the CPU while its peers' is a GPU.
         if not self._ranks.reduces_on_host or self._sums.nbytes * group.size() > MAX_GATHERED_BYTES:
             return dist.all_reduce(self._sums, group=group, async_op=True)
         # gloo's all-reduce goes round its ring twice and its all-gather once, which halves a small payload's time.
@@ -122,12 +124,12 @@ class Payload:
         else:
             self._wait()
         size, letters = len(self._ranks.global_ranks), []
-        each = self._sums[-_TRAILER - size * self._each_width : -_TRAILER].view(size, self._each_width)
+        per_rank = self._sums[-_TRAILER - size * self._each_width : -_TRAILER].view(size, self._each_width)
         if self._mail_round is not None:
             self._if_dropped.detach()
             with store_errors(self._title):
                 letters = self._ranks.mailbox.collect(self._mail_round, self.senders)
-        return _cut(self._parts, self._sums, self._peaks, each, self._gathered, letters)
+        return _cut(self._parts, self._sums, self._peaks, per_rank, self._gathered, letters)
 
     def _wait(self) -> None:
         try:
@@ -138,7 +140,7 @@ class Payload:
             self._watch.end()
             raise
         if self._addends:
-            # One after another, so that every rank gets the same bits on any processor.
+            # Add the ranks one after another, so that every rank gets the same bits on any processor.
             self._sums = reduce(torch.add, self._addends)
 
 
@@ -148,20 +150,20 @@ def _are_done(works: Sequence[Any]) -> bool:
 
 def reduce_with_function(parts: Sequence[Packed], gather: Callable[..., list[Tensor]], group: Any) -> list[Packed]:
     """What each part gets back through a `dist_sync_fn`, which takes one tensor and returns that of each rank."""
-    sums, peaks, each = _tensors_of(parts)
-    device, width = leading_device([*sums, *peaks, *each]), sum(map(len, sums))
+    sums, peaks, per_rank = _tensors_of(parts)
+    device, width = leading_device([*sums, *peaks, *per_rank]), sum(map(len, sums))
     ranks, highest = torch.zeros(1, 0, device=device), None
-    if sums or each:
-        ranks = torch.stack(gather(torch.cat([widen(one, device) for one in (*sums, *each)]), group=group))
+    if sums or per_rank:
+        ranks = torch.stack(gather(torch.cat([widen(tensor, device) for tensor in (*sums, *per_rank)]), group=group))
     if peaks:
-        highest = torch.stack(gather(torch.cat([transfer(one, device) for one in peaks]), group=group)).amax(0)
+        highest = torch.stack(gather(torch.cat([transfer(tensor, device) for tensor in peaks]), group=group)).amax(0)
     gathered = []
     for items in (part.gathered for part in parts if part.gathered is not None):
         lengths = [int(length) for length in gather(torch.tensor([len(items)], device=device), group=group)]
         # Every rank must call the function equally often. As in torchmetrics, one with no item sends an empty tensor.
         padding = (items[:1] or [torch.empty(0, device=device)]) * (max(lengths) - len(items))
         rounds = [gather(item, group=group) for item in (*items, *padding)]
-        gathered.append([[each[rank] for each in rounds[:length]] for rank, length in enumerate(lengths)])
+        gathered.append([[of_ranks[rank] for of_ranks in rounds[:length]] for rank, length in enumerate(lengths)])
     return _cut(parts, ranks[:, :width].sum(0), highest, ranks[:, width:], gathered, [])
 
 
@@ -181,10 +183,10 @@ def _cut(
     gathered: list[list[Any]],
     letters: list[dict[int, Any]],
 ) -> list[Packed]:
-    """Hand each part the piece that stands where its own did."""
+    """Split the reduced tensors, so that each part gets back the slice that it sent."""
     pieces = []
     for whole, sent in zip((sums, peaks, each), _tensors_of(parts), strict=True):
-        sizes = [one.shape[0] for one in sent]
+        sizes = [tensor.shape[0] for tensor in sent]
         pieces.append(iter(whole[..., : sum(sizes)].split(sizes, -1) if whole is not None and sizes else ()))
     lists = iter(gathered)
     return [

@@ -147,7 +147,7 @@ def _compare(lines: dict[int, str], ranks: GroupRanks) -> str | Notes:
     (first, first_ranks), (second, second_ranks), *others = sides.items()
     pairs = zip_longest(first[1:], second[1:], fillvalue="no further member") if first[1:] and second[1:] else ()
     difference = next((pair for pair in pairs if pair[0] != pair[1]), None)
-    ours, theirs = (f", with {each}" for each in difference) if difference else ("", "")
+    ours, theirs = (f", with {member}" for member in difference) if difference else ("", "")
     ours, theirs = first[0] + ours, second[0] + theirs
     alike = len(commonprefix([ours, theirs]))  # noqa: RUF071 - these are no paths
     both_sides = (
@@ -165,7 +165,7 @@ def _compare(lines: dict[int, str], ranks: GroupRanks) -> str | Notes:
 
 
 def excerpt(text: str, place: int = 0) -> str:
-    """Of a long text, such as the names of a million groups: its start, its end and what stands around `place`."""
+    """Shorten a long text, such as a million groups' names, to its start and its end or the part around `place`."""
     if len(text) <= _LONGEST_SIDE:
         return text
     reach = _LONGEST_SIDE // 5

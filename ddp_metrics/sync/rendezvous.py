@@ -200,7 +200,7 @@ class Rendezvous:
         if len(text) <= _LONGEST_IN_PLACE and not text.startswith(_ELSEWHERE):
             return text
         key = self._own_long_keys(self._round)[kind == "verdict"]
-        # A verdict may be being read already, and one round has only one.
+        # Write a verdict only once: a round has just one, and other ranks may already be reading it.
         if kind == "line" or key not in self._long_keys:
             write_long(self._store, key, text.encode())
             self._long_keys.append(key)
@@ -214,7 +214,7 @@ class Rendezvous:
         return f"{stem}/line", f"{stem}/verdict"
 
     def _drop_long_values(self) -> None:
-        """Those of the round before, which all ranks have left now that this one is complete."""
+        """Delete the previous round's long values. All ranks have left that round, now that this one is complete."""
         current = self._own_long_keys(self._round)
         for key in {*self._long_keys} - {*current}:
             self._store.delete_key(key)

@@ -30,4 +30,4 @@ class RollCall:
 
     def who_answered(self, answers: list[int], answer: int) -> str:
         global_ranks = [0] if self._ranks is None else self._ranks.global_ranks
-        return name_ranks([rank for rank, each in zip(global_ranks, answers, strict=True) if each == answer])
+        return name_ranks([rank for rank, given in zip(global_ranks, answers, strict=True) if given == answer])

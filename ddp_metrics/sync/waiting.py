@@ -1,6 +1,6 @@
 """Says what this rank is waiting for, when it has waited long and when the wait fails.
 
-A thread does the looking, because the caller's own may be stuck anywhere: in a collective, in DDP's backward pass or in
+A watchdog thread checks, because the caller may be stuck anywhere: in a collective, in DDP's backward pass or in
 a read from the GPU.
 """
 

@@ -96,13 +96,13 @@ def _windows_of_all_ranks(batches: Iterator[Any], length: int, steps: int, group
 
 
 def _require_alike(roll: RollCall, number: int, *, has_window: bool) -> None:
-    have_it = roll.answers(f"at window {number}", int(has_window))
-    if all(have_it):
+    have_window = roll.answers(f"at window {number}", int(has_window))
+    if all(have_window):
         return
     roll.leave()
-    if any(have_it):
+    if any(have_window):
         raise SyncError(
-            f"`accumulation_windows` found no batch for window {number} on {roll.who_answered(have_it, 0)}, while "
+            f"`accumulation_windows` found no batch for window {number} on {roll.who_answered(have_window, 0)}, while "
             "other ranks have more. Give it `ddp_metrics.lockstep(batches)`, which yields `(batch, is_real)` equally "
             "often on every rank, and multiply each batch's count and loss by `is_real`."
         )
@@ -113,7 +113,7 @@ def _scaled(
 ) -> Iterator[MicroBatch]:
     for window in windows:
         counts = [count(batch) for batch in window]
-        lengths = {len(each) if isinstance(each, tuple) else None for each in counts}
+        lengths = {len(batch_count) if isinstance(batch_count, tuple) else None for batch_count in counts}
         if len(lengths) > 1 or 0 in lengths:
             raise ValueError("`count` must return one number for every batch, or tuples that all have one length.")
         has_terms = None not in lengths
@@ -132,6 +132,6 @@ def require_count_function(count: object) -> None:
 
 def total_count(counts: Sequence[object]) -> Tensor:
     """The sum of what a user's `count` returned, with no host sync. A bad number in a tensor makes it NaN."""
-    amounts = [amount(each, "count(batch)") for each in counts]
+    amounts = [amount(count, "count(batch)") for count in counts]
     device = leading_device(amounts)
-    return torch.stack([reference.valid_amounts(widen(each, device)).sum() for each in amounts]).sum()
+    return torch.stack([reference.valid_amounts(widen(checked, device)).sum() for checked in amounts]).sum()

@@ -13,7 +13,7 @@ _BATCHES_TO_COMPARE: Final = 256
 
 
 def batch_sizes(loader: DataLoader[Any], batch_sampler: Any, *, is_new_pass: bool) -> list[int] | None:
-    """None if they differ from one pass to the next. They are kept on the loader, for as long as its epoch lasts."""
+    """The batches' sizes, or None if they differ between passes. They are cached on the loader for its epoch."""
     # Accelerate's loaders count their epochs.
     epoch, kept = getattr(loader, "iteration", None), vars(loader).get(_KEPT_AS)
     if is_new_pass or kept is None or kept[0] != epoch:
@@ -23,7 +23,7 @@ def batch_sizes(loader: DataLoader[Any], batch_sampler: Any, *, is_new_pass: boo
 
 
 def _steady_sizes(batch_sampler: Any, dataset: Any) -> list[int] | None:
-    # A copy, because a pass may shuffle the sampler in place while the loader is in the middle of its own.
+    # Use a copy, because a pass may shuffle the sampler in place while the loader is in the middle of its own.
     twin = deepcopy(batch_sampler, {id(dataset): dataset})
     with isolated_rng():
         sizes = [len(batch) for batch in twin]

@@ -22,7 +22,8 @@ class EvalSampler(DistributedSampler[int]):
     """
 
     def __init__(self, dataset: Sized, num_replicas: int | None = None, rank: int | None = None) -> None:
-        # It is a DistributedSampler so that Lightning does not shard it again. That constructor fixes the ranks early.
+        # This is a DistributedSampler so that Lightning does not shard it again. The base class's constructor is
+        # skipped, because it would fix the ranks too early.
         if not isinstance(dataset, Sized):
             raise TypeError(f"`dataset` must have a length, got {describe(dataset)}.")
         self._num_replicas = None if num_replicas is None else whole_number(num_replicas, "num_replicas", least=1)

@@ -44,7 +44,7 @@ def global_mean(value: Value, weight: Value | None = None, *, process_group: Any
     """
     operands = weighted(value, weight)
     device = leading_device(operands)
-    values, weights = torch.broadcast_tensors(*(_widen_in_graph(each, device) for each in operands))
+    values, weights = torch.broadcast_tensors(*(_widen_in_graph(operand, device) for operand in operands))
     weights = reference.valid_amounts(weights)
     local_sum, local_count = (torch.where(weights > 0, values, 0.0) * weights).sum(), weights.sum()
 

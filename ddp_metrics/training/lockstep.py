@@ -125,8 +125,8 @@ def _by_meeting(batches: Iterator[T], until_last: bool, roll: RollCall) -> Itera
 
 
 def _apart(batch: Any) -> Any:
-    """A loop may take a batch to pieces, as with ``batch.pop("labels")``, and it must still be whole to be repeated."""
-    # One level down as well, for batches such as `(inputs, labels)`. Any deeper, it would walk lists of token ids.
+    """A shallow copy to repeat later, since a loop may take the batch to pieces, as with ``batch.pop("labels")``."""
+    # Copy one level down too, for batches such as `(inputs, labels)`. Going deeper would walk lists of token ids.
     kind = type(batch)
     if kind is dict:
         return {key: _copied(part) for key, part in batch.items()}

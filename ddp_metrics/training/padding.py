@@ -15,7 +15,8 @@ from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.training.batch_sizes import batch_sizes
 from ddp_metrics.training.eval_sampler import EvalSampler
 
-# Marks a loader whose repeats are taken care of. Lightning takes public attributes for arguments when it rebuilds one.
+# Marks a loader whose repeats are taken care of. The name is private, because Lightning takes public attributes for
+# arguments when it rebuilds a loader.
 _IS_MASKED: Final = "_ddp_metrics_is_masked"
 
 
@@ -28,7 +29,7 @@ class _UnknownPadding(ValueError):
 
 
 class _WithoutRepeat:
-    """A batch sampler's batches, with the repeat cut from the last. A batch of nothing else stays."""
+    """A batch sampler's batches, with the repeat cut from the last. A batch that holds only the repeat stays."""
 
     def __init__(self, batches: BatchSampler) -> None:
         self.batches, self.sampler, self.batch_size = batches, batches.sampler, batches.batch_size
@@ -91,7 +92,7 @@ def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
     vars(loader)[_IS_MASKED] = True
     mask = [place < real for place in places]
     if isinstance(loader.batch_sampler, _WithoutRepeat):
-        mask = [each for each in mask if each] or mask
+        mask = [is_real for is_real in mask if is_real] or mask
     return torch.tensor(mask, dtype=torch.bool, device=CPU)
 
 
@@ -134,7 +135,7 @@ def _places_of(sampler: Any) -> tuple[range, int]:
 
 
 def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
-    """The same for Accelerate, which deals out whole batches, or equal parts of each, and pads the last round."""
+    """`_sampler_places` for Accelerate, which deals out whole batches or equal parts, and pads the last round."""
     shard = _source_of_batches(loader)
     batches, size, turn = shard.batch_sampler, shard.batch_size, batch_idx * shard.num_processes + shard.process_index
     if isinstance(sampler := getattr(batches, "sampler", batches), DistributedSampler):
@@ -147,7 +148,7 @@ def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, 
             # With no size to fill up to, it pads with whole batches, from the first on.
             size = sizes[turn % len(sizes)]
             return range(size), size if turn < len(sizes) else 0
-        if any(each != size for each in sizes[:-1]) or sizes[-1] > size:
+        if any(batch_size != size for batch_size in sizes[:-1]) or sizes[-1] > size:
             raise _UnknownPadding(
                 f"{type(batches).__name__} has a `batch_size` of {size} and batches of other sizes, on which "
                 "Accelerate loses samples. Set that attribute to None"
@@ -184,7 +185,7 @@ def _is_stock(batch_sampler: Any) -> bool:
 
 
 def _shards(batch_sampler: Any) -> bool:
-    """Whether it shows that it serves one of several ranks, whatever the process group says."""
+    """Whether the batch sampler shows that it serves one of several ranks, whatever the process group says."""
     return getattr(getattr(batch_sampler, "sampler", batch_sampler), "num_replicas", 1) != 1
 
 
