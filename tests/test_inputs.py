@@ -15,6 +15,7 @@ ones = torch.ones
     [
         (2, None, 2, 1),
         (True, 3, 3, 3),
+        ([1.0, 3], (1, 2), 7, 3),
         (np.float32(2), np.int64(3), 6, 3),
         (Fraction(1, 2), np.True_, 0.5, 1),
         (np.array(2.0), np.array([1, 0, 1]), 4, 2),
@@ -45,7 +46,7 @@ def test_accepted(value, weight, total, count):
         (None, None, TypeError, "`value` .* got None"),
         ("1.5", None, TypeError, "`value` .* got str '1.5'"),
         (1.0, "2", TypeError, "`weight` .* got str '2'"),
-        ([1.0], None, TypeError, "`value` .* got list"),
+        (["1.0"], None, TypeError, "`value` .* got list"),
         (1j, None, TypeError, "`value` .* got complex"),
         (np.array([1j]), None, TypeError, "`value` .* complex128"),
         (torch.tensor(1j), None, TypeError, "`value` .* torch.complex64"),

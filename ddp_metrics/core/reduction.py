@@ -29,7 +29,6 @@ from ddp_metrics.sync.waiting import Wait
 T = TypeVar("T")
 
 _KEYS_IN_TITLE: Final = 4
-_NO_MEMBERS: Final = Agenda("The report of logged values")
 
 
 def uncompiled(function: Callable[[], T]) -> T:
@@ -49,6 +48,7 @@ class SyncSettings(NamedTuple):
 class ForReport(NamedTuple):
     """What a report adds to the reduction of its members. With it, an error in a user's formula is not raised."""
 
+    step: int
     extras: Sequence[tuple[Route | None, Snapshot]] = ()
     """These travel in the same collective as the members of their route."""
     rosters: Mapping[str, Roster] | None = None
@@ -84,7 +84,12 @@ class MemberSet(NamedTuple):
             snapshots = pending.take_snapshots(members, route, report)
             at_once = [key for key, member in members.items() if member.from_mean is None and member.computes_at_once]
             # What blocks in any case may as well be checked first.
-            pending.send(snapshots, self.sync_settings("compute()", route, members, blocks=blocks or bool(at_once)))
+            if report is None or members:
+                settings = self.sync_settings("compute()", route, members, blocks=blocks or bool(at_once))
+            else:
+                agenda = Agenda(f"The report of logged values at step {report.step}")
+                settings = SyncSettings(route, agenda, False, self.sync_timeout)
+            pending.send(snapshots, settings)
             for key in at_once:
                 pending.evaluate_now(key)
         return pending
@@ -122,8 +127,6 @@ class MemberSet(NamedTuple):
     ) -> SyncSettings:
         if route is None:
             return SyncSettings(None, Agenda(call))
-        if not members:
-            return SyncSettings(route, _NO_MEMBERS, False, self.sync_timeout)
         checks, timeouts = zip(*(member.options for member in members.values()), strict=True)
         check = True in checks or (False not in checks and self.check_ranks)
         timeout = min(filter(None, timeouts), default=self.sync_timeout)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 from torch.compiler import is_compiling
 from torchmetrics import Metric
 
 from ddp_metrics.core.exact_member import ExactMember, exact_member_of
 from ddp_metrics.core.results import Snapshot
+
+_MOST_TO_COPY: Final = 4096
 
 
 class StepStates:
@@ -22,6 +24,8 @@ class StepStates:
     def __init__(self, member: ExactMember) -> None:
         self._member, self._log = member, member.states.log
         self._is_wanted = self._has_traced_batch = False
+        self.may_be_wanted = True
+        """Whether a copy of the states at the start of each step is worth its cost, in case that step is asked for."""
         self._begin_step()
         # What the metric holds already is of unknown steps.
         self._updates_seen = self._updates_before = 0
@@ -92,8 +96,10 @@ class StepStates:
             return
         self._take_new_updates()
         is_first = self._snapshot is None and self.is_whole
-        if is_first and not self._member.checks_first and not self._is_wanted:
+        if is_first and self.may_be_wanted and not self._member.checks_first and not self._is_wanted:
             self._at_start, self._updates_before = self._member.states.snapshot().values(), self._log.count
+            sizes = (len(state) if isinstance(state, list) else state.numel() for state in self._at_start.values())
+            self.may_be_wanted = sum(sizes) <= _MOST_TO_COPY
 
     def _take_new_updates(self) -> None:
         log = self._log

@@ -1,7 +1,6 @@
 """The sums behind one log, and their entry in a checkpoint. See docs/saved-format.md before changing that."""
 
 from collections.abc import Mapping
-from math import inf
 from typing import Any, Final
 
 import torch
@@ -75,6 +74,6 @@ class Means:
 
 def _keys_of_version_1(means: Mapping[str, Any]) -> list[dict[str, Any]]:
     """That version held the dict of a `KeyedMean`."""
-    plain = {"reduction": "mean", "has_transform": False, "group": None, "peak": -inf}
+    plain = {"reduction": "mean", "has_transform": False, "group": None, "peak": None}
     rows = zip(means["keys"], means["states"]["sum"], means["states"]["count"], strict=True)
     return [{"name": name, "total": total, "count": count, **plain} for name, total, count in rows]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ddp_metrics.core.reduction import SyncSettings, reduce_now
 from ddp_metrics.inputs import describe
-from ddp_metrics.ledger.entry import Entry, Group, Row, Sums, by_group, key_of, reduction_of
-from ddp_metrics.ledger.sheet import Reduced, Sheet, Untransformed, parsed, transformed
+from ddp_metrics.ledger.entry import SIGNS, Entry, Group, Row, Sums, by_group, key_of, reduction_of
+from ddp_metrics.ledger.sheet import Reduced, Sheet, Untransformed, copy_of, parsed, sums_in, transformed
 from ddp_metrics.state.keyed import MAX_KEYS
 from ddp_metrics.sync.payload import Route
 from ddp_metrics.sync.rank_check import Agenda
@@ -33,7 +33,7 @@ class LoggedValues(NamedTuple):
     ungrouped: set[str]
     """The keys that are a name alone."""
     counts: dict[str, float]
-    """By name, the weight of each mean with all its groups, even if that is 0."""
+    """By name, the weight of each mean, even if that is 0. For one that has only groups, it is that of all of them."""
     left_out: list[str]
     """The names whose transform some rank lacks."""
 
@@ -85,7 +85,7 @@ class Ledger:
             raise ValueError(f"it has been logged with {earlier}, and a key keeps both.")
         if entry is None or not is_alike or not entry.rows.keys() >= shares.keys():
             self._require_free(name, shares)
-        if entry is None or not is_alike:
+        if entry is None or not is_alike or name not in self._entries:
             # This also replaces what a checkpoint held under other arguments.
             entry = self._new_entry(name, reduction, needs_transform=transform is not None)
         for group_name, (values, weights) in shares.items():
@@ -102,7 +102,25 @@ class Ledger:
         for key in keys:
             if self._owners.get(key, name) != name:
                 raise ValueError(f"{self._owners[key]!r} is reported as {key!r} already. Give one another name.")
-        require_room(len(self._owners) + sum(key not in self._owners for key in keys))
+        if len(self._owners) + sum(key not in self._owners for key in keys) > MAX_KEYS:
+            in_use = {*self.keys_with_weight(), *keys}
+            require_room(len(in_use))
+            self._forget(self._owners.keys() - in_use)
+
+    def _forget(self, keys: set[str]) -> None:
+        """Keys that come and go must not use up the room. Their names keep their arguments while they have a key."""
+        for name in {self._owners.pop(key) for key in keys}:
+            entry = self._entries[name]
+            entry.rows = {group: row for group, row in entry.rows.items() if key_of(name, group) not in keys}
+            self._shortcuts.pop(name, None)
+            if not entry.rows:
+                del self._entries[name]
+
+    def keys_with_weight(self) -> list[str]:
+        """Those that this rank has given any since the last `clear`. On a GPU it is a host sync."""
+        keys = [key_of(entry.name, group) for entry in self._entries.values() for group in entry.rows]
+        sums = sums_in(copy_of(row.tallies[_INTERVAL] for row in self._rows()))
+        return [key for key, of_key in zip(keys, sums, strict=True) if of_key.has_weight]
 
     def _new_entry(self, name: str, reduction: str, *, needs_transform: bool) -> Entry:
         entry = self._entries[name] = Entry(name, reduction, json.dumps([name, reduction]), [_INTERVAL])
@@ -139,12 +157,12 @@ class Ledger:
         plain: list[Untransformed] = []
         names: dict[str, str] = {}
         for name, (reduction, reduced) in _by_name(sheet).items():
-            entry, groups = self._entries.get(name), reduced.spans.get(_INTERVAL, {})
+            groups = reduced.spans.get(_INTERVAL, {})
             if reduction == "mean":
-                found.counts[name] = sum(sums.count for sums in groups.values())
+                found.counts[name] = groups.get(None, Sums()).count or sum(sums.count for sums in groups.values())
             for group in sorted(groups, key=lambda group: (group is not None, group)):
                 if groups[group].has_weight:
-                    key, transform = key_of(name, group), None if entry is None else entry.transform
+                    key, transform = key_of(name, group), sheet.transforms.get(name)
                     if names.setdefault(key, name) != name:
                         raise ValueError(f"{names[key]!r} and {name!r} would both be reported as {key!r}. Rename one.")
                     plain.append(Untransformed(key, groups[group].value(reduction), transform, reduced))
@@ -165,6 +183,8 @@ class Ledger:
         """A sheet as plain data, with a dict for each key."""
         return [
             dict(zip(_SAVED_FIELDS, (name, reduction, reduced.needs_transform_on > 0, group, *sums), strict=True))
+            # Strict JSON has no infinity.
+            | ({} if reduction in SIGNS else {"peak": None})
             for name, (reduction, reduced) in _by_name(sheet).items()
             for group, sums in reduced.spans.get(_INTERVAL, {}).items()
             if sums.has_weight

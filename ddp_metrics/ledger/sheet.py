@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from math import inf
+from math import inf, nan
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from ddp_metrics.state.parts import Declared, NumberPart
 from ddp_metrics.state.tally import Tally
 from ddp_metrics.sync.payload import Route
 from ddp_metrics.sync.rank_check import Agenda
+from ddp_metrics.warn_once import warn_on_main
 
 # A sheet has this many parts: what each rank says of each entry, the sums, and the extremes.
 PARTS: Final = 3
@@ -64,6 +65,8 @@ class Sheet:
             KeyedPart(list(extremes), _peaks(copy_of(extremes.values()))[:, None], "max"),
         )
         self.snapshot = Snapshot(list(self.parts))
+        self.transforms = {entry.name: entry.transform for entry in remarks}
+        """As they are now, since the sheet may be read after later calls."""
 
     def read(self) -> dict[str, Reduced]:
         """By each entry's label. On a GPU it is a host sync."""
@@ -131,7 +134,12 @@ def transformed(values: Sequence[Untransformed], route: Route | None, *, may_sha
 
 def _applied(key: str, transform: Callable[[Tensor], Any], value: float) -> float:
     given = torch.scalar_tensor(value, dtype=torch.float64, device=CPU)
-    result = torch.as_tensor(transform(given), dtype=torch.float64)
+    try:
+        result = torch.as_tensor(transform(given), dtype=torch.float64)
+    except (ArithmeticError, ValueError) as error:
+        # As `math.exp` does for a loss that has diverged, which must not end the run.
+        warn_on_main(f"The `transform` of {key!r} raised {type(error).__name__}, so its value is NaN: {error}")
+        return nan
     if result.numel() != 1:
         raise ValueError(f"The `transform` of {key!r} must give one number, got the shape {list(result.shape)}.")
     return float(result.item())

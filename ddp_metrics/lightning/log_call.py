@@ -100,6 +100,8 @@ def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
     logged.key = key
     if isinstance(logged, LoggedMetric):
         loop_log.follow(logged, value)
+        if not on_step and logged.step_states is not None:
+            logged.step_states.may_be_wanted = False
     if isinstance(logged, LoggedMetric) and on_step and trainer.world_size > 1:
         metric = logged.member.metric
         if logged.step_states is None and not metric.dist_sync_on_step:

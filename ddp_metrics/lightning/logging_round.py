@@ -138,7 +138,9 @@ class Round:
             said, spans = self._said(entry), self._reduced[entry.label].spans
             step = (self._wanted.steps_from or 0) + int(said.step / max(said.has_step, 1))
             if not isinstance(entry, LoggedMetric):
-                steps += [(entry, step, spans.get(STEP, {}))] if said.has_step else []
+                # A group that this step has not named keeps its last value, as a key does.
+                named = {group: sums for group, sums in spans.get(STEP, {}).items() if group is None or sums.has_weight}
+                steps += [(entry, step, named)] if said.has_step else []
                 epochs += [(entry, spans.get(EPOCH, {}))] if said.has_news else []
                 continue
             if entry.step_states is None:
@@ -173,7 +175,7 @@ class Round:
                 found.append(dict(flat_values({"": value})))
                 continue
             reduced: Reduced = self._reduced[entry.label]
-            found.append({"": None} if None in value and not value[None].has_weight else {})
+            found.append({key_of("", group): None for group, sums in value.items() if not sums.has_weight})
             for group, sums in sorted(value.items(), key=lambda item: (item[0] is not None, item[0])):
                 if sums.has_weight:
                     places.append((found[-1], key_of("", group)))

@@ -13,12 +13,12 @@ from torchmetrics import Metric
 
 from ddp_metrics.core.collection import MetricCollection, member_set_of
 from ddp_metrics.core.exact_member import ExactMember, exact_member_of
-from ddp_metrics.core.member import Member
+from ddp_metrics.core.member import Member, route_through
 from ddp_metrics.core.results import Snapshot
 from ddp_metrics.inputs import describe
 from ddp_metrics.kernels.devices import CPU, stacked
 from ddp_metrics.ledger.ledger import Ledger
-from ddp_metrics.reporting.readings import PendingReading, Reading, ReportedMetrics
+from ddp_metrics.reporting.readings import Logged, PendingReading, Reading, ReportedMetrics
 from ddp_metrics.reporting.report import Report
 from ddp_metrics.state.keyed_part import Roster
 from ddp_metrics.state.parts import Declared, NumberPart
@@ -78,6 +78,7 @@ class Intervals:
         self.metrics, self.warn = ReportedMetrics(metrics), WarnOnce()
         self.ledger: Ledger | None = None
         """Logged values to report beside the metrics."""
+        self._logged: Logged | None = None
         self._every, self.opened_at, self._opened_when = every, start, perf_counter()
         self._token_source = None if tokens is None else self._member_that_counts(tokens)
         self._logged_tokens = tokens if self._token_source is None else None
@@ -88,7 +89,7 @@ class Intervals:
 
     def __getstate__(self) -> dict[str, Any]:
         # The ranks agree on their keys anew in each run.
-        return {**vars(self), "_rosters": None, "_token_counter": None}
+        return {**vars(self), "_rosters": None, "_logged": None, "_token_counter": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1.0 pickled the collection itself, and each release lacked the attributes of later ones.
@@ -115,8 +116,10 @@ class Intervals:
         for _, member in sorted(self.members.items()):
             if (route := member.route()) is not None and route.gather is None:
                 warm_up(route.group, device := member.metric.device)
-        if self.ledger is not None and (route := self.metrics.route_of(self.ledger)) is not None:
-            warm_up(route.group, device)
+        if self.ledger is not None:
+            self._logged = Logged(self.ledger, self.metrics, f"every {self._every} from {self.opened_at}")
+            if (route := self._logged.certain_route) is not None:
+                warm_up(route.group, device)
 
     def close_restored(self) -> None:
         """Report an interval that had ended, but had not been reported, when the metrics were saved."""
@@ -155,7 +158,7 @@ class Intervals:
         counter = self._token_counter
         tokens = None if counter is None else counter.so_far()
         extras = [] if counter is None or tokens is None else [(counter.member.route(), Snapshot([tokens]))]
-        reading = PendingReading(self.metrics, self.ledger, self._rosters, extras)
+        reading = PendingReading(self.metrics, self._logged, step, self._rosters, extras)
         self.stop_clock()
         self.discard()
         opened_when = self._opened_when
@@ -214,8 +217,9 @@ class Intervals:
         New keys travel through the store, and the process that hosts that must not end before all have read them.
         """
         routes = {key: member.route() for key, member in member_set_of(self.metrics.collection).members.items()}
-        of_ledger = None if self.ledger is None else self.metrics.route_of(self.ledger)
-        with_letters = [routes.get(key, of_ledger) for key, roster in self._rosters.items() if roster.has_learnt]
+        # The ledger's rosters go by numbers, and its route is all ranks.
+        world = route_through(None, None)
+        with_letters = [routes.get(key, world) for key, roster in self._rosters.items() if roster.has_learnt]
         for route in dict.fromkeys(filter(None, with_letters)):
             leave(ranks_of(route.group), Agenda("The last report"))
 

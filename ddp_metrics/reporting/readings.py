@@ -19,6 +19,8 @@ from ddp_metrics.ledger.ledger import Ledger
 from ddp_metrics.ledger.sheet import Sheet
 from ddp_metrics.reporting.report import flat_values, joined
 from ddp_metrics.state.keyed_part import Roster
+from ddp_metrics.sync.attendance import Attendance
+from ddp_metrics.sync.errors import SyncError
 from ddp_metrics.sync.payload import Route
 
 # Pickles of 0.1.0 and 0.2.0 look for `WarnOnce` and `Reading` in this module.
@@ -76,14 +78,6 @@ class ReportedMetrics:
         """Whether a member is reported under this name."""
         return name in self.members_by_full_name
 
-    def route_of(self, ledger: Ledger) -> Route | None:
-        """Logged values span all ranks. But metrics that all keep to their rank may be reported by one rank alone."""
-        members = self.members.values()
-        if members and not ledger and all(member.route() is None for member in members):
-            return None
-        route = route_through(None, None)
-        return None if route is None or route.group.size() == 1 else route
-
     def name_of(self, key: str) -> str:
         return full_name(self._collection, key) if self._bare_name is None else self._bare_name
 
@@ -94,12 +88,53 @@ class ReportedMetrics:
         )
 
 
+class Logged:
+    """A ledger, and the ranks that it is reduced over. Create it on each rank where its values begin.
+
+    Those are all ranks of the job. But while nothing is logged, the ranks of the metrics' groups may report alone.
+    """
+
+    def __init__(self, ledger: Ledger, metrics: ReportedMetrics, occasion: str) -> None:
+        self.ledger, world = ledger, route_through(None, None)
+        self._world = None if world is None or world.group.size() == 1 else world
+        routes = [route for _, member in sorted(metrics.members.items()) if (route := member.route()) is not None]
+        self._are_metrics_local = bool(metrics.members) and not routes
+        self._attendance: Attendance | None = None
+        if self._world is None or not routes or self._world in routes:
+            return
+        # Another group of all ranks will do as well, and saves a collective.
+        size = self._world.group.size()
+        if of_all := [route for route in routes if route.gather is None and route.group.size() == size]:
+            self._world = of_all[0]
+        else:
+            self._attendance = Attendance(self._world.group, occasion)
+
+    @property
+    def certain_route(self) -> Route | None:
+        """The route, if it is known from the start that all ranks take part."""
+        return None if self._are_metrics_local or self._attendance is not None else self._world
+
+    def route(self) -> Route | None:
+        if self._attendance is None:
+            return None if self._are_metrics_local and not self.ledger else self._world
+        if self._attendance.is_full(needs_all=bool(self.ledger)):
+            return self._world
+        if self.ledger:
+            raise SyncError(
+                "Logged values span all ranks, but some had not entered this Reporter, or this evaluation, by its "
+                "first report. Enter it on every rank, with the same `every` and `start`. For a value of the metrics' "
+                "group alone, use a metric with that `process_group`."
+            )
+        return None
+
+
 class PendingReading:
     """Creating it starts the reduction, so every rank must.
 
     Args:
         metrics: The metrics to read.
-        ledger: The logged values to read with them, if any.
+        logged: The logged values to read with them, if any.
+        step: The report's step, on which the ranks must agree.
         rosters: With these, no rank waits for another. They go by a member's key, or by the index of a sheet's part.
         extras: More snapshots to reduce in the same collectives.
     """
@@ -107,20 +142,21 @@ class PendingReading:
     def __init__(
         self,
         metrics: ReportedMetrics,
-        ledger: Ledger | None,
+        logged: Logged | None,
+        step: int,
         rosters: Mapping[Any, Roster] | None = None,
         extras: Sequence[tuple[Route | None, Snapshot]] = (),
     ) -> None:
         member_set = member_set_of(metrics.collection)
         self._metrics, self._members, self._may_wait = metrics, dict(member_set.members), rosters is None
         self._logged: tuple[Ledger, Sheet, Route | None] | None = None
-        if ledger is not None:
-            self._logged = _, sheet, route = ledger, ledger.sheet(), metrics.route_of(ledger)
+        if logged is not None:
+            self._logged = _, sheet, route = logged.ledger, logged.ledger.sheet(), logged.route()
             if rosters is not None and route is not None:
                 for index, part in enumerate(sheet.parts):
                     part.travel_by(rosters[index])
             extras = [*extras, (route, sheet.snapshot)]
-        self.pending = member_set.values_later(ForReport(extras, rosters), blocks=self._may_wait)
+        self.pending = member_set.values_later(ForReport(step, extras, rosters), blocks=self._may_wait)
 
     def read(self, warn: WarnOnce) -> Reading:
         """Wait for the reduction, but not for later work on the GPU."""
@@ -142,13 +178,16 @@ class PendingReading:
         scalar_names = {self._metrics.name_of(key) for key in self._members if isinstance(results[key], Real)}
         has_logged = logged is not None and bool(logged.values or logged.left_out)
         if logged is not None:
+            for name in [name for of_member in numbers.values() for name in logged.values.keys() & of_member.keys()]:
+                warn(("taken", name), f"A metric is reported as {name!r}, so what is logged as that is left out.")
+                del logged.values[name]
             numbers |= {"log(...)": logged.values} if logged.values else {}
             scalar_names |= logged.ungrouped
             for name in logged.left_out:
                 warn(
                     ("transform", name),
-                    f"{name!r} is left out of the report, because some ranks have never logged it and so lack its "
-                    "`transform`. Log it on every rank, with weight 0 where there is no data.",
+                    f"{name!r} is left out of the report, because some ranks lack its `transform`. Log it with that "
+                    "on every rank, with weight 0 where there is no data.",
                 )
         values = joined(numbers)
         with_data = values.copy()

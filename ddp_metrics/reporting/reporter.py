@@ -19,7 +19,7 @@ from ddp_metrics.ledger.ledger import Ledger
 from ddp_metrics.reporting.formatting import line_of
 from ddp_metrics.reporting.intervals import Intervals
 from ddp_metrics.reporting.output import TerminalLine, is_on_a_terminal, log_line
-from ddp_metrics.reporting.readings import PendingReading, Reading, ReportedMetrics
+from ddp_metrics.reporting.readings import Logged, PendingReading, Reading, ReportedMetrics
 from ddp_metrics.reporting.report import Report
 from ddp_metrics.reporting.wildcards import checked_wildcards, matching
 from ddp_metrics.sync.errors import SyncError
@@ -185,8 +185,9 @@ class Reporter:
             reset()
             outer, self._ledger = self._ledger, Ledger(evaluated)
             try:
+                logged = Logged(self._ledger, evaluated, f"evaluation at {self._step}")
                 yield
-                reading = PendingReading(evaluated, self._ledger).read(intervals.warn)
+                reading = PendingReading(evaluated, logged, self._step).read(intervals.warn)
             finally:
                 self._ledger = outer
                 reset()
@@ -225,6 +226,13 @@ class Reporter:
             if error_type is None:
                 if self._step > self._intervals.opened_at:
                     self._intervals.close(self._step)
+                elif late := self._ledger.keys_with_weight():
+                    self._intervals.warn(
+                        "late",
+                        f"{late!r:.200} was logged after the last `step()`, so it is in no report. Log it before that "
+                        "call, or inside `evaluating()`.",
+                        on_any_rank=True,
+                    )
                 try:
                     self._show(wait_through=inf)
                     self._intervals.leave()

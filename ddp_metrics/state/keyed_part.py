@@ -51,6 +51,7 @@ class Roster:
 
     def learn(self, keys: Sequence[str], in_round: int) -> None:
         assert self.lag is not None
+        assert self._round <= in_round + self.lag, "the other ranks have admitted these keys already"
         self.has_learnt = True
         self._learnt.append((in_round + self.lag, keys))
 

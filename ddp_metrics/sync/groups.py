@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
@@ -112,13 +113,15 @@ class GroupRanks:
         store = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001
         # A group's keys go by its name, which torch may also give to a group of other ranks.
         members = blake2b(str(self.global_ranks).encode(), digest_size=4).hexdigest()
-        self._store = dist.PrefixStore(f"ddp_metrics/{members}", store)  # type: ignore[attr-defined]
+        self.store = dist.PrefixStore(f"ddp_metrics/{members}", store)  # type: ignore[attr-defined]
         self._accelerator = next((kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"), None)
         if backends.get("cpu", "gloo") != "gloo":
             self._accelerator = None
         self._takes_cuda = backends.get("cuda") == "gloo"
         self._device = group.bound_device_id
         self.is_warm = False
+        self.occasions: Counter[str] = Counter()
+        """How often this rank has had an `Attendance` of each name."""
         self.has_blocking_waits = any(os.environ.get(name, "").lower() in _TRUE for name in _BLOCKING_WAIT_VARIABLES)
         # Only the backend's options tell the group's timeout.
         backend = None if self.is_fake else group._get_backend(torch.device(self._accelerator or "cpu"))  # noqa: SLF001
@@ -127,11 +130,11 @@ class GroupRanks:
 
     @cached_property
     def rendezvous(self) -> Rendezvous:
-        return Rendezvous(self._store, self._rank, len(self.global_ranks))
+        return Rendezvous(self.store, self._rank, len(self.global_ranks))
 
     @cached_property
     def mailbox(self) -> Mailbox:
-        return Mailbox(self._store, self._rank, len(self.global_ranks))
+        return Mailbox(self.store, self._rank, len(self.global_ranks))
 
     @property
     def reduces_on_host(self) -> bool:

@@ -1,9 +1,11 @@
 """What is particular to `Reporter.log`: it waits for no rank, and costs the same on any number of them."""
 
 import io
+import math
 import pickle
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -275,3 +277,106 @@ def report_after_the_group(rank):
 
 def test_a_stock_metric_is_reported_after_the_group_has_been_destroyed(ranks):
     assert ranks(2, report_after_the_group) == [{"SumMetric": 2}] * 2
+
+
+def in_a_subgroup_alone(rank):
+    group, reports = dist.new_group([0, 1]), []
+    if rank < 2:
+        loss = dm.MeanLoss(name="loss", process_group=group)
+        with Reporter(loss, every=1, on_report=reports.append) as reporter:
+            loss.update(1.0 + 2 * rank)
+            reporter.step()
+            with reporter.evaluating(other := dm.Total(name="other", process_group=group)):
+                other.update(3.0)
+    dist.all_reduce(everyone := torch.ones(1))
+    return [report.values for report in reports], everyone
+
+
+def test_the_ranks_of_a_subgroup_may_report_alone(ranks):
+    assert ranks(3, in_a_subgroup_alone) == [([{"loss": 2}, {"other": 6}], [3])] * 2 + [([], [3])]
+
+
+def log_once_the_subgroup_is_alone(rank):
+    group = dist.new_group([0])
+    if rank == 0:
+        with Reporter(dm.Total(process_group=group), every=1) as reporter:
+            reporter.step()
+            reporter.log("x", 1.0)
+            reporter.step()
+
+
+def test_a_subgroup_that_reports_alone_cannot_log(ranks):
+    with pytest.raises(AssertionError, match="SyncError: Logged values span all ranks"):
+        ranks(2, log_once_the_subgroup_is_alone)
+
+
+def join_at_different_reports(rank):
+    reports, local = [], dm.MeanLoss(sync_on_compute=False)
+
+    def train():
+        with Reporter(local, every=1, on_report=reports.append) as reporter:
+            for step in range(1, 2 + rank):
+                if step > rank:
+                    reporter.log("x", float(step))
+                reporter.step()
+
+    with pytest.raises(dm.SyncError, match="logged values at step"):
+        train()
+    return [report.values["x"] for report in reports if "x" in report.values]
+
+
+def test_reports_of_different_steps_are_never_added_up(ranks):
+    assert ranks(2, join_at_different_reports) == [[], []]
+
+
+def test_tokens_count_once_for_a_name_that_is_also_split_into_groups():
+    def train(reporter):
+        reporter.log("loss", [1.0, 2.0], weight=[2, 3])
+        reporter.log("loss", [1.0, 2.0], weight=[2, 3], group=["a", "b"])
+        reporter.step()
+
+    (report,) = reported(train, tokens="loss")
+    assert report.tokens_per_second / report.steps_per_second == pytest.approx(5)
+
+
+def test_a_report_that_is_read_late_has_the_transform_of_its_own_step(monkeypatch):
+    def train(reporter):
+        for factor in (1, 2, 3):
+            reporter.log("x", 1.0, transform=partial(torch.mul, other=factor))
+            reporter.step()
+
+    monkeypatch.setattr("ddp_metrics.reporting.intervals._is_done", lambda _: False)
+    assert [report.values["x"] for report in reported(train)] == [1, 2, 3]
+
+
+def test_keys_that_have_gone_leave_room_for_new_ones(monkeypatch):
+    def train(reporter):
+        for step in range(3):
+            reporter.log("steady", float(step))
+            reporter.log(f"plain{step}", 1.0)
+            reporter.log("by", 2.0, group=str(step))
+            reporter.step()
+
+    monkeypatch.setattr("ddp_metrics.ledger.ledger.MAX_KEYS", 3)
+    expected = [{"steady": step, f"plain{step}": 1, f"by/{step}": 2} for step in range(3)]
+    assert [report.values for report in reported(train)] == expected
+
+
+def test_a_value_that_comes_after_the_last_report_is_named():
+    with pytest.warns(UserWarning, match=r"\['final'\] was logged after the last `step\(\)`"):
+        reported(lambda reporter: reporter.log("loss", 1.0) or reporter.step() or reporter.log("final", 7.0))
+
+
+def test_training_outlives_a_transform_that_overflows_and_a_key_of_a_metric():
+    by = dm.GroupedMean(["code"], name="by")
+
+    def train(reporter):
+        by.update(1.0, group="code")
+        reporter.log("by/code", 2.0)
+        reporter.log("perplexity", 1e4, transform=math.exp)
+        reporter.step()
+
+    with our_warnings() as warnings:
+        (report,) = reported(train, by)
+    assert report.values == pytest.approx({"by/code": 1, "perplexity": math.nan}, nan_ok=True)
+    assert ["OverflowError" in warnings[0], "'by/code'" in warnings[1], len(warnings)] == [True, True, 2]

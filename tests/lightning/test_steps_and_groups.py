@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ddp_metrics import MeanLoss
+from ddp_metrics.core.exact_member import exact_member_of
 from ddp_metrics.lightning import ExactLogging, MetricCheckpoint
 from tests.lightning.test_exact_against_stock import fitted, recording_trainer, scripted
 from tests.lightning.test_exact_values import Average, follow_a_plan
@@ -177,3 +178,32 @@ def collectives_of_staggered_steps(rank, is_staggered):
 @pytest.mark.parametrize(("is_staggered", "value", "cost"), [(False, 0.5, 1), (True, 1, 2)])
 def test_steps_that_differ_between_ranks_cost_one_more_collective(ranks, is_staggered, value, cost):
     assert ranks(2, collectives_of_staggered_steps, is_staggered)[0] == ([(2, value), (5, value)], cost)
+
+
+def test_a_group_without_weight_does_not_keep_an_earlier_validations_value():
+    def evaluate(module, batch):
+        module.log("by", [1.0, 2.0], weight=[1, 1 - module.current_epoch], group=["a", "b"])
+
+    fitter = recording_trainer(max_epochs=2)
+    fitter.fit(scripted(evaluate=evaluate), own_batches([0]), own_batches([0]))
+    assert (fitter.callback_metrics["by/a"], fitter.callback_metrics["by/b"].isnan()) == (1, True)
+
+
+class Large(Average):
+    def __init__(self):
+        super().__init__()
+        self.add_state("table", torch.zeros(100, 100), dist_reduce_fx="sum")
+
+
+@pytest.mark.parametrize(("kind", "is_logged"), [(Average, True), (Large, False)])
+def test_a_metric_that_is_not_logged_on_step_is_not_copied_at_each_step(monkeypatch, kind, is_logged):
+    def train(module, batch):
+        module.metric.update(1.0)
+        if is_logged:
+            module.log("x", module.metric, on_step=False, on_epoch=True)
+
+    metric, copies = kind(), []
+    states = exact_member_of(metric).states
+    monkeypatch.setattr(states, "snapshot", lambda snapshot=states.snapshot: copies.append(1) or snapshot())
+    fitted(train, [0] * 30, members={"metric": metric})
+    assert 1 <= len(copies) <= 5

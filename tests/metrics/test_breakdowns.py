@@ -155,7 +155,8 @@ def test_a_nan_stays_in_its_group_and_totals_have_the_shape_of_the_result():
 
 
 @pytest.mark.parametrize(
-    "group", [2, -1, "news", tensor([[0], [2]]), tensor([[-1, 0]]), tensor([0, 1]), tensor([[0.0], [1.0]]), None, True]
+    "group",
+    [2, -1, "news", tensor([[0], [2]]), tensor([[-1, 0]]), tensor([0, 1, 1]), tensor([[0.0], [1.0]]), None, True],
 )
 def test_bad_groups(group):
     metric = GroupedMean(["code", "web"], nonfinite="skip")
