@@ -41,6 +41,7 @@ from ddp_metrics.tokens.losses import token_losses
 from ddp_metrics.tokens.statistics import TokenStatistics, token_statistics
 from ddp_metrics.training.accumulation import MicroBatch, accumulation_windows
 from ddp_metrics.training.eval_sampler import EvalSampler
+from ddp_metrics.training.gather_samples import gather_samples
 from ddp_metrics.training.global_mean import global_mean
 from ddp_metrics.training.lockstep import lockstep
 from ddp_metrics.training.padding import real_sample_mask
@@ -77,6 +78,7 @@ __all__ = [
     "Totals",
     "WindowedMean",
     "accumulation_windows",
+    "gather_samples",
     "global_mean",
     "isolated_rng",
     "lockstep",

@@ -17,7 +17,7 @@ LAYERS = [
     {"sync"},
     {"state"},
     {"kernels"},
-    {"inputs", "warn_once"},
+    {"inputs", "patching", "warn_once"},
 ]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

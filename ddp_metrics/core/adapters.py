@@ -8,10 +8,10 @@ from torchmetrics.metric import CompositionalMetric
 
 from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.exact_member import exact_member_of
-from ddp_metrics.core.inner_metrics import computed_on_this_rank, computed_over_all_ranks
 from ddp_metrics.core.member import Member
 from ddp_metrics.core.results import Snapshot
 from ddp_metrics.core.stock_member import StockMember, is_plain_stock
+from ddp_metrics.core.stock_sync import computed_on_this_rank, computed_over_all_ranks
 from ddp_metrics.state.parts import Keys
 
 

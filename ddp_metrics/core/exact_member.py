@@ -16,12 +16,12 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from ddp_metrics.core import saved
 from ddp_metrics.core import torchmetrics_internals as internals
-from ddp_metrics.core.inner_metrics import computed_on_this_rank, computed_over_all_ranks
 from ddp_metrics.core.member import Member, Mismatch, route_through, unsavable_state, with_attributes
 from ddp_metrics.core.metric_states import MetricStates
 from ddp_metrics.core.own_update import OwnUpdate
 from ddp_metrics.core.reduction import MemberSet, reduce_now, uncompiled
 from ddp_metrics.core.results import UPDATE_COUNT, Snapshot, as_torchmetrics_gives, map_tensors
+from ddp_metrics.core.stock_sync import computed_on_this_rank, computed_over_all_ranks
 from ddp_metrics.kernels.devices import transfer
 from ddp_metrics.state.base import State
 from ddp_metrics.state.declared import TensorState

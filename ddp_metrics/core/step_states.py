@@ -9,8 +9,58 @@ from torchmetrics import Metric
 
 from ddp_metrics.core.exact_member import ExactMember, exact_member_of
 from ddp_metrics.core.results import Snapshot
+from ddp_metrics.core.stock_member import StockMember, is_plain_stock
+from ddp_metrics.core.stock_sync import WatchedCompute
 
 _MOST_TO_COPY: Final = 4096
+
+
+def step_states_of(metric: Metric) -> StepStates | StockStepStates | None:
+    """None for a metric whose steps cannot be reduced over the ranks later."""
+    if (member := exact_member_of(metric)) is not None:
+        return StepStates(member) if not member.inner_metrics and member.states.add_up_over_batches else None
+    syncs_only_on_step = metric.dist_sync_on_step and not metric.sync_on_compute
+    if not is_plain_stock(metric) or type(metric).forward is not Metric.forward or syncs_only_on_step:
+        return None
+    return StockStepStates(stock) if (stock := StockMember(metric)).adds_up_over_batches else None
+
+
+class StockStepStates:
+    """The same as `StepStates` for a stock metric. It keeps the states that each call works out for its batch."""
+
+    is_whole = may_be_wanted = True
+
+    def __init__(self, member: StockMember) -> None:
+        self._member, self._watched = member, WatchedCompute.of(member.metric)
+        self._snapshot: Snapshot | None = None
+        # A metric that is built in a step is first seen after its call.
+        is_called_once = member.metric.update_count == 1 and member.step_value() is not None
+        self._batches = self._watched.batches = [member.metric.metric_state] if is_called_once else []
+
+    def start_batch(self, *, is_new_step: bool) -> None:
+        self._watched.batches = self._batches
+        if is_new_step:
+            self._batches.clear()
+            self._snapshot = None
+
+    def so_far(self) -> Snapshot | None:
+        for states in self._batches:
+            batch = self._member.snapshot_of(states, 1)
+            if self._snapshot is None:
+                self._snapshot = batch
+            else:
+                self._snapshot.absorb(batch)
+        self._batches.clear()
+        return self._snapshot
+
+    def empty(self) -> Snapshot:
+        return self._member.empty_snapshot()
+
+    def value_of(self, snapshot: Snapshot) -> Any:
+        return self._member.evaluate_step(snapshot)
+
+    def stop(self) -> None:
+        self._watched.batches = None
 
 
 class StepStates:
@@ -29,13 +79,6 @@ class StepStates:
         self._begin_step()
         # What the metric holds already is of unknown steps.
         self._updates_seen = self._updates_before = 0
-
-    @classmethod
-    def of(cls, metric: Metric) -> StepStates | None:
-        """None for a metric whose steps cannot be reduced over the ranks later."""
-        member = exact_member_of(metric)
-        is_fit = member is not None and not member.inner_metrics and member.states.add_up_over_batches
-        return cls(member) if member is not None and is_fit else None
 
     def _begin_step(self) -> None:
         self._snapshot: Snapshot | None = None

@@ -40,23 +40,37 @@ class StockMember(Member):
     def computes_at_once(self) -> bool:
         return len(self._declared) < len(self._states)
 
+    @property
+    def adds_up_over_batches(self) -> bool:
+        """Whether all its states are sums or extremes."""
+        return not self.computes_at_once
+
     def snapshot(self) -> Snapshot:
+        return self.snapshot_of(self.metric.metric_state, self.metric.update_count)
+
+    def snapshot_of(self, states: Mapping[str, Any], update_count: int) -> Snapshot:
         parts: list[Part] = []
         for name, (_, reduction) in self._states.items():
-            state = getattr(self.metric, name)
+            state = states[name]
             copy: Any = state.detach().clone() if isinstance(state, Tensor) else list(state)
             declared = self._declared.get(name)
             parts.append(
                 GrowingPart(declared, copy) if declared else GatheredPart(name, reduction, copy, self.metric.device)
             )
         snapshot = Snapshot(parts, dict(vars(self.metric)))
-        return snapshot.with_update_count(self.metric.update_count) if self.reads_update_count else snapshot
+        return snapshot.with_update_count(update_count) if self.reads_update_count else snapshot
+
+    def empty_snapshot(self) -> Snapshot:
+        return self.snapshot_of({name: default for name, (default, _) in self._states.items()}, 0)
 
     def evaluate(self, snapshot: Snapshot) -> Any:
         return self._evaluate(snapshot, keep_changes=True)
 
     def compute_local(self) -> Any:
-        return self._evaluate(self.snapshot(), keep_changes=False)
+        return self.evaluate_step(self.snapshot())
+
+    def evaluate_step(self, snapshot: Snapshot) -> Any:
+        return self._evaluate(snapshot, keep_changes=False)
 
     def _evaluate(self, snapshot: Snapshot, *, keep_changes: bool) -> Any:
         values, attributes = snapshot.values(), vars(self.metric)

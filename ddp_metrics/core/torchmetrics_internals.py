@@ -11,12 +11,16 @@ from torch.compiler import is_compiling
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
+from ddp_metrics.core.method_code import code_of
+
 _REDUCTION_NAMES: Final[dict[Any, str]] = {
     dim_zero_sum: "sum",
     dim_zero_max: "max",
     dim_zero_min: "min",
     dim_zero_cat: "cat",
 }
+GATHERING_METHOD: Final = "_sync_dist"
+"""The method that `sync` calls to replace each state by that of all ranks."""
 _LOCAL_LOOK: Final = "_ddp_metrics_local_look"
 _LOADED_ALONE: Final = "loaded before there was a process group"
 
@@ -113,6 +117,30 @@ def syncs_the_stock_way(metric: Metric) -> bool:
     return all(getattr(type(metric), name) is getattr(Metric, name) for name in ("sync", "_sync_dist", "_wrap_compute"))
 
 
+def gathers_in_torchmetrics_way(metric: Metric) -> bool:
+    """Whether it leaves that to torchmetrics. Its detection metrics have a way of their own, to the same end."""
+    return GATHERING_METHOD not in vars(metric) and metric._sync_dist.__module__.startswith("torchmetrics.")
+
+
+def is_in_a_call(metric: Metric) -> bool:
+    """Whether its `forward` is working out a batch's value."""
+    return metric._enable_grad
+
+
+def cached_result(metric: Metric) -> Any:
+    """What `compute` would return at once, with no collective. None once there has been an update."""
+    return metric._computed
+
+
+def forget_cached_result(metric: Metric) -> None:
+    vars(metric)["_computed"] = None
+
+
+def set_update_count_until_unsync(metric: Metric, count: int) -> None:
+    assert metric._cache is not None
+    metric._cache["_update_count"], metric._update_count = metric._update_count, count  # type: ignore[assignment]
+
+
 @contextmanager
 def computed_afresh(metrics: list[Metric], changes: Callable[[Metric], Mapping[str, Any]]) -> Iterator[None]:
     """Compute with some attributes changed and no cache.
@@ -136,6 +164,12 @@ def computed_afresh(metrics: list[Metric], changes: Callable[[Metric], Mapping[s
 def kept_local(_: Metric) -> dict[str, Any]:
     """The changes for `computed_afresh` that keep a metric to its rank."""
     return {"_to_sync": False, _LOCAL_LOOK: True}
+
+
+def unwarned(metric: Metric) -> dict[str, Any]:
+    """The changes for `computed_afresh` that keep a stock metric on an idle rank from warning that it has no data."""
+    is_idle = not metric._update_count and not code_of(type(metric), "compute").reads_update_count
+    return {"_update_count": 1} if is_idle and "_update_count" in vars(metric) else {}
 
 
 def undoing(metrics: list[Metric]) -> Callable[[], None]:

@@ -121,7 +121,7 @@ def transformed(values: Sequence[Untransformed], route: Route | None, *, may_sha
         elif entry.has_transform_on < ranks and not (entry.has_transform_on and may_share):
             results.append(None)
         else:
-            results.append(-inf if transform is None else _applied(key, transform, value))
+            results.append(-inf if transform is None else applied(key, transform, value))
             shared += [index] * (entry.has_transform_on < ranks)
     if shared:
         mine = torch.tensor([results[index] for index in shared], dtype=torch.float64, device=CPU)
@@ -132,7 +132,7 @@ def transformed(values: Sequence[Untransformed], route: Route | None, *, may_sha
     return results
 
 
-def _applied(key: str, transform: Callable[[Tensor], Any], value: float) -> float:
+def applied(key: str, transform: Callable[[Tensor], Any], value: float) -> float:
     given = torch.scalar_tensor(value, dtype=torch.float64, device=CPU)
     try:
         result = torch.as_tensor(transform(given), dtype=torch.float64)

@@ -9,7 +9,7 @@ A training batch
 The end of a training epoch
     1. All that was logged is reduced on every rank, before a progress bar can compute any of it on rank 0 alone.
     2. Plain callbacks run, `StepReport` and `MetricCheckpoint` among them, and then the module's hook.
-    3. What those have logged is reduced.
+    3. What each of those has logged is reduced before the next one runs.
     4. Early stopping and checkpoints run.
     5. `EpochReport` reports.
     6. The epoch's values are written, and all that was logged is reset.
@@ -18,38 +18,35 @@ An evaluation
     1. The repeats are cut from its loaders.
     2. The batches run. A batch that holds only a repeated sample changes no metric and logs nothing.
     3. When a loader ends, its values are reduced, and its step values are written.
-    4. The epoch's hooks run, what they have logged is reduced, and all epoch values are written at once.
+    4. The epoch's hooks run, what each has logged is reduced, and all epoch values are written at once.
     5. Early stopping, checkpoints and `EpochReport` run, and all that was logged is reset.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.member import Member
-from ddp_metrics.lightning import compat, saved_logging
+from ddp_metrics.core.stock_sync import WatchedCompute, stock_metrics_sync_through_us
+from ddp_metrics.lightning import between_hooks, compat, connector, saved_logging
 from ddp_metrics.lightning.compat import Trainer
 from ddp_metrics.lightning.loop_log import LoopLog
-from ddp_metrics.lightning.module_metrics import metrics_unchanged_afterwards, shared_members
+from ddp_metrics.lightning.module_metrics import shared_members, stock_metrics
 from ddp_metrics.lightning.pitfalls import Pitfalls
+from ddp_metrics.lightning.repeats import Repeats
 from ddp_metrics.reporting.intervals import Intervals
-from ddp_metrics.training.padding import has_known_repeats, real_sample_mask, without_repeats
 from ddp_metrics.warn_once import WarnOnce
 
 
 def coordinator_of(trainer: Trainer, user: object) -> Coordinator:
     if (coordinator := compat.listener_of(trainer)) is None:
         coordinator = Coordinator(trainer)
-        compat.connect(trainer, coordinator, user if isinstance(user, str) else type(user).__name__)
+        connector.connect(trainer, coordinator, user if isinstance(user, str) else type(user).__name__)
     assert isinstance(coordinator, Coordinator)
     return coordinator
-
-
-def _can_be_cut(loader: Any) -> bool:
-    """With `drop_last`, a model may rely on full batches."""
-    return has_known_repeats(loader) and not getattr(loader.batch_sampler, "drop_last", False)
 
 
 class Coordinator:
@@ -58,7 +55,6 @@ class Coordinator:
         self.epoch_reports: dict[int, Callable[[Trainer, str, Mapping[str, Any]], None]] = {}
         self.intervals: dict[str, Intervals] = {}
         """The intervals of each `StepReport` that is running."""
-        self.is_muted = self.has_cut_repeats = False
         self._exact_module: Any = None
         self._pitfalls, self.warn_once = Pitfalls(), WarnOnce()
         self._from_earlier_epochs: dict[str, Any] = {}
@@ -67,11 +63,13 @@ class Coordinator:
 
     def begin_exact_run(self, module: Any) -> None:
         """Called whenever a module with the mixin is attached, so that no run shares anything with another."""
+        connector.connect_the_mixin(self._trainer, "ExactLogging")
         self._exact_module = module
         self._begin_run()
 
     def _begin_run(self) -> None:
         self._loop_logs: dict[int, LoopLog] = {}
+        self.repeats = Repeats(self._trainer, self.warn_once)
         self._stage: object = object()
         self._running: LoopLog | None = None
         self._to_resume: dict[str, Any] | None = None
@@ -92,7 +90,7 @@ class Coordinator:
             return None
         if id(results) not in self._loop_logs:
             is_training = results is compat.results_of(self._trainer, compat.TRAINING_LOOP)
-            self._loop_logs[id(results)] = LoopLog(self._trainer, results, is_training=is_training)
+            self._loop_logs[id(results)] = LoopLog(self._trainer, results, self.warn_once, is_training=is_training)
         return self._loop_logs[id(results)]
 
     def _training_loop_log(self) -> LoopLog | None:
@@ -121,6 +119,36 @@ class Coordinator:
         members = [fed for intervals in ended for member in intervals.members.values() for fed in member.fed_members]
         return {id(member.metric) for member in members if not member.spans_reports}
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a fit, or an evaluation that is no part of one."""
+        if (training := self._training_loop_log()) is None or training.ranks() is None:
+            yield
+            return
+        try:
+            with stock_metrics_sync_through_us(), self.repeats.explaining():
+                yield
+        finally:
+            between_hooks.remove_turns(self._trainer)
+        # The user may compute them after the run, when the ranks still hold unequal numbers of samples.
+        for metric in stock_metrics(self._trainer).values():
+            WatchedCompute.of(metric)
+
+    def _forget_results_that_some_ranks_lack(self, loop_log: LoopLog) -> None:
+        """A rank that has had no update since the last `compute` would skip the collective of the next."""
+        if loop_log.ranks() is not None:
+            metrics = stock_metrics(self._trainer)
+            for path in loop_log.union_of([path for path in metrics if internals.cached_result(metrics[path]) is None]):
+                if path in metrics:
+                    internals.forget_cached_result(metrics[path])
+
+    def _reduce_between_hooks(self, loop_log: LoopLog, hook: str) -> None:
+        if (ranks := loop_log.ranks()) is not None:
+            between_hooks.add_turns(self._trainer, hook, ranks, loop_log.reduce_any_news)
+
+    def hooks_have_run(self) -> None:
+        between_hooks.remove_turns(self._trainer)
+
     # A training batch.
 
     def training_batch_starts(self, batch_idx: int, step: int) -> None:
@@ -129,7 +157,8 @@ class Coordinator:
             if not saved_logging.is_of_running_epoch((self._to_resume or {}).get("epoch"), self._trainer, batch_idx):
                 self._to_resume = None
             self._resume(loop_log)
-            loop_log.start_batch(step)
+            self.repeats.is_in_a_whole_batch = True
+            loop_log.start_batch(step, self._trainer.train_dataloader, batch_idx)
 
     def batch_has_ended(self) -> None:
         if (loop_log := self.running_loop_log()) is not None:
@@ -143,7 +172,7 @@ class Coordinator:
 
     def user_will_read(self) -> None:
         """On several ranks a read must never be a collective."""
-        if self._trainer.world_size == 1 and (loop_log := self.running_loop_log()) is not None:
+        if (loop_log := self.running_loop_log()) is not None:
             loop_log.refresh(with_epoch=not compat.is_in_batches(self._trainer))
 
     def values_to_write_on_step(self) -> dict[str, Any]:
@@ -161,12 +190,19 @@ class Coordinator:
     # The end of a training epoch.
 
     def training_epoch_ends(self) -> None:
-        compat.compute_logged_metrics(self._trainer)
         if (loop_log := self.running_loop_log()) is not None:
+            self.repeats.is_in_a_whole_batch = False
+            self._forget_results_that_some_ranks_lack(loop_log)
+        compat.compute_logged_metrics(self._trainer)
+        if loop_log is not None:
             self._resume(loop_log)
             is_resumable = compat.is_epoch_cut_short(self._trainer)
             self._of_ended_epoch = self._entry(loop_log if is_resumable else None)
             loop_log.reduce(with_epoch=True)
+            if self._trainer.should_stop and self._trainer.log_every_n_steps:
+                # Lightning writes the step at which a run stops. Only now is it sure that all ranks are here.
+                loop_log.write_last_step()
+            self._reduce_between_hooks(loop_log, "on_train_epoch_end")
 
     def module_has_ended_epoch(self) -> None:
         if (loop_log := self.running_loop_log()) is not None:
@@ -192,30 +228,21 @@ class Coordinator:
 
     # An evaluation.
 
-    def evaluation_starts(self, loaders: list[Any] | None) -> list[Any] | None:
-        """Returns the loaders to use instead, if any."""
-        trainer, self.has_cut_repeats = self._trainer, False
+    def evaluation_starts(self, loaders: list[Any], *, are_mixed: bool) -> list[Any]:
+        """Returns the loaders to use instead."""
         if (training := self._training_loop_log()) is None:
-            return None
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            return loaders
+        if self._trainer.state.fn == "fit" and not self._trainer.sanity_checking:
             training.reduce(with_epoch=False)
-        if loaders is None or not self._exact_module.drop_repeats:
-            return None
-        self.has_cut_repeats = any(map(_can_be_cut, loaders))
-        return [without_repeats(loader) if _can_be_cut(loader) else loader for loader in loaders]
+        return self.repeats.cut(loaders, are_mixed=are_mixed) if self._exact_module.drop_repeats else loaders
 
-    @contextmanager
-    def evaluating(self, loader: Any, batch_idx: int) -> Iterator[None]:
+    def evaluating(self, loader: Any, batch_idx: int) -> AbstractContextManager[None]:
         if (loop_log := self.running_loop_log()) is not None:
-            loop_log.start_batch(loop_log.step + 1)
-        is_last = self.has_cut_repeats and _can_be_cut(loader) and batch_idx == len(loader) - 1
-        with ExitStack() as discarding:
-            if is_last and not real_sample_mask(loader, batch_idx).any():
-                module, callbacks = self._trainer.lightning_module, compat.callbacks_of(self._trainer)
-                discarding.enter_context(metrics_unchanged_afterwards(module, callbacks))
-                discarding.callback(setattr, self, "is_muted", False)
-                self.is_muted = True
-            yield
+            loop_log.start_batch(loop_log.step + 1, loader, batch_idx)
+        return self.repeats.evaluating(loader, batch_idx)
+
+    def step_has_taken_several_batches(self) -> None:
+        self.repeats.step_has_taken_several_batches()
 
     def evaluation_batch_is_done(self, step: int) -> None:
         if (loop_log := self.running_loop_log()) is not None:
@@ -229,9 +256,16 @@ class Coordinator:
         """
         if (loop_log := self.running_loop_log()) is None:
             return {}
+        self.repeats.is_in_a_whole_batch = False
+        self._forget_results_that_some_ranks_lack(loop_log)
         loop_log.reduce(with_epoch=True, loader=loader)
         self._warn_of_remaining_repeats()
         return loop_log.epoch_values(loader)
+
+    def evaluation_epoch_ends(self) -> None:
+        if (loop_log := self.running_loop_log()) is not None:
+            hook = "on_test_epoch_end" if self._trainer.testing else "on_validation_epoch_end"
+            self._reduce_between_hooks(loop_log, hook)
 
     def _warn_of_remaining_repeats(self) -> None:
         trainer = self._trainer

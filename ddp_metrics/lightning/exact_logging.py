@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.compiler import is_compiling
 from torchmetrics import Metric
 
 from ddp_metrics.core.reduction import uncompiled
-from ddp_metrics.inputs import Value, describe
-from ddp_metrics.lightning import compat
+from ddp_metrics.inputs import Value
+from ddp_metrics.lightning import compat, other_logs
 from ddp_metrics.lightning.coordinator import coordinator_of
-from ddp_metrics.lightning.log_call import Call, add_number, checked_prog_bar, first_call
-from ddp_metrics.sync.collectives import gather_objects
-from ddp_metrics.sync.errors import SyncError
-from ddp_metrics.warn_once import warn_on_main
+from ddp_metrics.lightning.log_call import GivenCall, add_number, checked_prog_bar, first_call, path_of
 
 if TYPE_CHECKING:
     from ddp_metrics.lightning.compat import LightningModule as _Module
@@ -47,7 +43,7 @@ class ExactLogging(_Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if any(base in compat.MODULE_CLASSES for base in cls.__mro__[: cls.__mro__.index(ExactLogging)]):
+        if any(map(compat.is_module_class, cls.__mro__[: cls.__mro__.index(ExactLogging)])):
             raise TypeError(
                 f"Lightning's own `self.log` would win in {cls.__name__}. Put ExactLogging first: "
                 f"`class {cls.__name__}(ExactLogging, LightningModule)`."
@@ -89,22 +85,22 @@ class ExactLogging(_Module):
 
         Args:
             name: The key.
-            value: A number, a tensor or a metric that is an attribute of the module.
+            value: A number, a tensor or a metric that the module or a callback holds.
             weight: What the value is a mean over, such as a number of tokens; or a mask or weights for many values.
                 By default the batch size.
             transform: A function applied last, to the reduced value, such as `torch.exp` for a perplexity.
             group: A name, or a list with a name for each row of `value`. Each is logged as ``name/group``. With no
                 `weight`, each row weighs 1.
         """
+        options = prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group
+        more = add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
         if is_compiling():
-            arguments = name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist
-            more = sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
             ours = {"weight": weight, "transform": transform, "group": group}
-            return uncompiled(lambda: ExactLogging.log(self, *arguments, *more, **ours))  # type: ignore[arg-type]
+            return uncompiled(lambda: ExactLogging.log(self, name, value, *options, *more, **ours))  # type: ignore[arg-type]
         trainer, hook = compat.trainer_and_hook(self)
         coordinator = compat.listener_of(trainer)
         if prog_bar is not False and prog_bar is not True and coordinator is not None:
-            prog_bar = checked_prog_bar(coordinator.warn_once, name, prog_bar)
+            options = (checked_prog_bar(coordinator.warn_once, name, prog_bar), *options[1:])
         loop_log = None if coordinator is None or hook is None else coordinator.running_loop_log()
         is_metric = type(value) is not Tensor and type(value) is not float and isinstance(value, Metric)
         needs_us = weight is not None or transform is not None or group is not None
@@ -114,43 +110,36 @@ class ExactLogging(_Module):
                 "with `rank_zero_only` or `enable_graph`, which leave the value to Lightning."
             )
         if loop_log is None or rank_zero_only or enable_graph:
-            is_inner = trainer is not None and not isinstance(trainer.lightning_module, ExactLogging)
-            if is_inner and needs_us:
-                raise ValueError(
-                    f"`self.log({name!r}, ...)` takes a `weight`, a `transform` or a `group` only if the module "
-                    "that the Trainer runs has the mixin too. Put ExactLogging first in "
-                    f"{type(trainer.lightning_module).__name__}."
-                )
-            if loop_log is None and trainer is not None and (weight is not None or group is not None):
-                # Lightning logs nothing here, and its own warning or error says why.
-                value = 0.0
-            elif loop_log is None and trainer is None and needs_us:
-                return warn_on_main(f"`self.log({name!r}, ...)` logs nothing: the module has no Trainer.")
-            arguments = name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist
-            return super().log(
-                *arguments, sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only
-            )
+            given = GivenCall(name, value, (*options, *more), weight, transform, group)
+            return other_logs.leave_to_lightning(self, super().log, given)
+        if loop_log.goes_through_other_log is None:
+            loop_log.goes_through_other_log = not compat.is_lightnings_own(super().log)
+        if loop_log.goes_through_other_log:
+            given = GivenCall(name, value, (*options, *more), weight, transform, group)
+            return other_logs.pass_through(loop_log, super().log, partial(ExactLogging.log, self), self, given)
 
-        call: tuple[Any, ...] = (
-            *(hook, name, loop_log.results.dataloader_idx, prog_bar, logger, on_step, on_epoch, reduce_fx),
-            *(sync_dist_group, add_dataloader_idx, transform is None, id(value) if is_metric else None),
-        )
-        if (logged := loop_log.by_call.get(call)) is None:
-            if transform is not None and not callable(transform):
-                raise TypeError(
-                    f"`self.log({name!r}, ...)`: `transform` must be a function, got {describe(transform)}."
-                )
-            logged = first_call(loop_log, Call(*call), value)
-        if coordinator.is_muted:
-            pass
-        elif is_metric:
-            logged.add(loop_log.step)
-        else:
-            try:
+        metric_id, logged = id(value) if is_metric else None, None
+        call = hook, name, loop_log.results.dataloader_idx, options, add_dataloader_idx, transform is None, metric_id
+        try:
+            if (logged := loop_log.by_call.get(call)) is None:
+                given = GivenCall(name, value, (*options, *more), weight, transform, group)
+                if is_metric and metric_attribute is not None and path_of(loop_log, value) is None:
+                    # The other ranks could not find it. Lightning computes it on each, which is exact on epoch.
+                    return other_logs.leave_to_lightning(self, super().log, given)
+                logged = first_call(loop_log, hook, given)
+            if coordinator.repeats.is_muted:
+                pass
+            elif is_metric:
+                logged.add(loop_log.step)
+            else:
                 add_number(loop_log, logged, value, weight, batch_size, group)
-            except (TypeError, ValueError) as error:
+        except Exception as error:
+            if not needs_us:
+                other_logs.raise_lightnings_error(self, loop_log, GivenCall(name, value, (*options, *more)))
+            if logged is not None and isinstance(error, (TypeError, ValueError)):
                 # Lightning raises a ValueError for a wrong type too.
                 raise ValueError(f"`self.log({name!r}, ...)`: {error}") from None
+            raise
         # Only now, so that a call that has raised settles none of the key's arguments.
         loop_log.by_call[call], logged.is_logged_here, logged.transform = logged, True, transform
         loop_log.is_stale = True
@@ -177,28 +166,17 @@ class ExactLogging(_Module):
     ) -> None:
         """`log` for each entry of a dict or a collection, all with the same `weight`, `transform` and `group`."""
         arguments = prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group
-        if weight is None and transform is None and group is None:
-            return super().log_dict(dictionary, *arguments, add_dataloader_idx, batch_size, rank_zero_only)
         more = add_dataloader_idx, batch_size, None, rank_zero_only
+        if weight is None and transform is None and group is None:
+            other_logs.warn_under_fabric(self)
+            return super().log_dict(dictionary, **GivenCall("", None, (*arguments, *more)).keywords)
         for name, value in dictionary.items():
             self.log(name, value, *arguments, *more, weight=weight, transform=transform, group=group)
         return None
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """Lightning's, but it raises, and does not hang, if cutting the repeats has left unequal shapes."""
-        trainer, _ = compat.trainer_and_hook(self)
-        coordinator = compat.listener_of(trainer)
-        has_cut_repeats = coordinator is not None and coordinator.has_cut_repeats
-        if has_cut_repeats and not (trainer.training and compat.is_in_batches(trainer)):
-            own: list[list[int]] = []
-            apply_to_collection(
-                data, (Tensor, np.ndarray, int, float), lambda item: own.append(list(getattr(item, "shape", ())))
-            )
-            shapes = gather_objects(own, group)
-            if any(theirs != shapes[0] for theirs in shapes):
-                raise SyncError(
-                    f"`self.all_gather` was given other shapes on other ranks: {shapes!r:.300}. ExactLogging has cut "
-                    "the sampler's repeats, so the ranks hold unequal numbers of samples. Log with a `weight` or a "
-                    "metric instead, or set `drop_repeats = False` on the module to keep the repeats."
-                )
-        return super().all_gather(data, group, sync_grads)
+        """Lightning's. Where cutting the repeats has left a rank one row short, another row is repeated there."""
+        if (coordinator := compat.listener_of(compat.trainer_and_hook(self)[0])) is None or is_compiling():
+            return super().all_gather(data, group, sync_grads)
+        with coordinator.repeats.filled_up(data, group) as whole:
+            return super().all_gather(whole, group, sync_grads)

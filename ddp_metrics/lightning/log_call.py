@@ -2,37 +2,47 @@
 
 from inspect import signature
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
+from ddp_metrics.core.torchmetrics_internals import step_value
 from ddp_metrics.inputs import Operand, describe, weighted
 from ddp_metrics.kernels.devices import widen
 from ddp_metrics.ledger.entry import by_group, reduction_of
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.logged import Key, Logged, LoggedMetric, LoggedNumber
 from ddp_metrics.lightning.loop_log import LoopLog
+from ddp_metrics.lightning.module_metrics import held_metrics
 from ddp_metrics.sync.groups import global_ranks_of
+from ddp_metrics.training.padding import size_and_real
 from ddp_metrics.warn_once import WarnOnce, warn_on_main
 
 
-class Call(NamedTuple):
-    """The arguments that decide what is logged, and where."""
+class GivenCall(NamedTuple):
+    """The arguments of one call of `self.log`."""
 
-    hook: str
     name: str
-    loader: int | None
-    prog_bar: bool
-    logger: bool | None
-    on_step: bool | None
-    on_epoch: bool | None
-    reduce_fx: Any
-    sync_dist_group: Any
-    add_dataloader_idx: bool
-    lacks_transform: bool
-    metric_id: int | None
+    value: Any
+    options: tuple[Any, ...]
+    """Those that Lightning has too, in its order."""
+    weight: Any = None
+    transform: Any = None
+    group: Any = None
+
+    @property
+    def needs_us(self) -> bool:
+        return self.weight is not None or self.transform is not None or self.group is not None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The options that differ from their defaults, so that another `log` may add the rest."""
+        pairs = zip(compat.LOG_DEFAULTS.items(), self.options, strict=True)
+        return {name: given for (name, default), given in pairs if type(given) is not type(default) or given != default}
 
 
 def checked_prog_bar(warn_once: WarnOnce, name: str, prog_bar: Any) -> bool:
@@ -48,16 +58,24 @@ def checked_prog_bar(warn_once: WarnOnce, name: str, prog_bar: Any) -> bool:
     return bool(prog_bar)
 
 
-def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
+def path_of(loop_log: LoopLog, metric: Metric) -> str | None:
+    """Where the module or a callback holds it, if one does."""
+    return next((path for path, held in held_metrics(loop_log.trainer).items() if held is metric), None)
+
+
+def first_call(loop_log: LoopLog, hook: str, given: GivenCall) -> Logged:
     """It refuses what Lightning's own `self.log` does, with the same class of error."""
-    trainer, name = loop_log.trainer, call.name
+    trainer, name, value, loader = loop_log.trainer, given.name, given.value, loop_log.results.dataloader_idx
+    call = SimpleNamespace(**dict(zip(compat.LOG_DEFAULTS, given.options, strict=True)))
 
     def refusal(reason: str) -> Exception:
-        return compat.misconfiguration(trainer, f"`self.log({name!r}, ...)` in `{call.hook}` {reason}")
+        return compat.misconfiguration(trainer, f"`self.log({name!r}, ...)` in `{hook}` {reason}")
 
     if not isinstance(name, str):
         raise TypeError(f"The name for `self.log` must be a string, got {describe(name)}.")
-    on_step, on_epoch = compat.logging_levels(trainer, call.hook, call.on_step, call.on_epoch)
+    if given.transform is not None and not callable(given.transform):
+        raise TypeError(f"`self.log({name!r}, ...)`: `transform` must be a function, got {describe(given.transform)}.")
+    on_step, on_epoch = compat.logging_levels(trainer, hook, call.on_step, call.on_epoch)
     if not on_step and not on_epoch:
         raise refusal("has `on_step=False` and `on_epoch=False`, so it would log nothing.")
     if call.add_dataloader_idx and "/dataloader_idx_" in name:
@@ -67,23 +85,23 @@ def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
         raise refusal(f"takes mean, sum, max or min as its `reduce_fx`, got {describe(call.reduce_fx)}.")
     path = None
     if isinstance(value, Metric):
-        path = next((path for path, module in trainer.lightning_module.named_modules() if module is value), None)
+        path = path_of(loop_log, value)
         if path is None:
             raise refusal("was given a metric that is no attribute of the module. Make it one.")
     if call.logger and trainer.logger is None:
         warn_on_main(f"You called `self.log({name!r}, ..., logger=True)` but have no logger configured.")
 
     key = Key(
-        call.hook,
+        hook,
         name,
-        call.loader,
-        f"/dataloader_idx_{call.loader}" if call.add_dataloader_idx and call.loader is not None else "",
+        loader,
+        f"/dataloader_idx_{loader}" if call.add_dataloader_idx and loader is not None else "",
         bool(on_step),
         bool(on_epoch),
         bool(call.prog_bar),
         call.logger is None or bool(call.logger),
         reduction if path is None else "metric",
-        not call.lacks_transform,
+        given.transform is not None,
         None if call.sync_dist_group is None or path is not None else tuple(global_ranks_of(call.sync_dist_group)),
         path,
     )
@@ -98,6 +116,8 @@ def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
         other.clear()
     logged = loop_log.entry_for(key)
     logged.key = key
+    if isinstance(value, Tensor) and given.weight is None:
+        _warn_if_returned_by_a_metric(loop_log, key, value)
     if isinstance(logged, LoggedMetric):
         loop_log.follow(logged, value)
         if not on_step and logged.step_states is not None:
@@ -110,6 +130,20 @@ def first_call(loop_log: LoopLog, call: Call, value: Any) -> Logged:
                 "later. Log it on epoch, build it with `dist_sync_on_step=True`, or put it on `ExactMetric`."
             )
     return logged
+
+
+def _warn_if_returned_by_a_metric(loop_log: LoopLog, key: Key, value: Any) -> None:
+    if not key.on_epoch or key.reduction != "mean" or loop_log.trainer.world_size == 1:
+        return
+    for path, metric in held_metrics(loop_log.trainer).items():
+        returned = step_value(metric)
+        if any(part is value for part in (returned.values() if isinstance(returned, dict) else [returned])):
+            loop_log.warn_once(
+                ("returned", key.name),
+                f"{key.name!r} is what a call of the metric {path!r} returned, which is one batch's score on one rank. "
+                "On epoch that gives a mean of batches' scores, which depends on the number of ranks. Log the metric "
+                "object itself instead.",
+            )
 
 
 def add_number(loop_log: LoopLog, logged: LoggedNumber, value: Any, weight: Any, batch_size: Any, group: Any) -> None:
@@ -143,8 +177,39 @@ def _default_weight(loop_log: LoopLog, logged: LoggedNumber, value: Any, batch_s
         raise ValueError(f"the value must have a single element, got {describe(value)}. Pass its mean, or a `weight`.")
     if not logged.is_mean:
         return None
-    if batch_size is not None or loop_log.batch_size is not None:
-        return loop_log.batch_size if batch_size is None else batch_size
+    if batch_size is not None:
+        return batch_size
+    if loop_log.batch_size is None:
+        guess = _guessed_batch_size(loop_log, logged)
+        if guess is None:
+            return None
+        loop_log.batch_size, loop_log.is_batch_size_wrong = guess, _differs_from_the_loaders(loop_log, guess)
+    if loop_log.is_batch_size_wrong:
+        loader, batch_idx = loop_log.loader_and_place
+        loop_log.warn_once(
+            ("batch size", logged.name),
+            f"{logged.name!r} is weighed by a batch size of {loop_log.batch_size} that Lightning has guessed from the "
+            "first tensor, but the loader put another number of samples into the batch. Pass `batch_size` or `weight`.",
+            # Only in the last batch may the ranks differ.
+            on_any_rank=batch_idx == len(loader) - 1,
+        )
+    return loop_log.batch_size
+
+
+def _differs_from_the_loaders(loop_log: LoopLog, guess: int) -> bool:
+    loader, batch_idx = loop_log.loader_and_place
+    if loop_log.trainer.world_size == 1 or not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+        return False
+    # After a resume, a training loader may start again while the batches' index goes on.
+    if loop_log.trainer.training and guess == getattr(loader.batch_sampler, "batch_size", None):
+        return False
+    try:
+        return guess != size_and_real(loader, batch_idx)[0]
+    except ValueError:
+        return False
+
+
+def _guessed_batch_size(loop_log: LoopLog, logged: LoggedNumber) -> int | None:
     if (
         loop_log.trainer.training
         and "dataloader_iter" in signature(loop_log.trainer.lightning_module.training_step).parameters
@@ -154,11 +219,11 @@ def _default_weight(loop_log: LoopLog, logged: LoggedNumber, value: Any, batch_s
             f"With `dataloader_iter`, `self.log({logged.key.name!r}, ...)` needs a `batch_size` or a `weight`.",
         )
     if (batch := loop_log.results.batch) is None:
+        logged.is_of_no_batch = not compat.is_in_batches(loop_log.trainer) and logged.key.ranks is None
         return None
     size_of, sizes_in = compat.batch_size_functions(loop_log.trainer)
     if logged.key.on_epoch:
-        loop_log.batch_size = size_of(batch)
-        return loop_log.batch_size
+        return size_of(batch)
     # Lightning needs no size on step, so there must be no error or warning for it.
     try:
         return next(filter(None, sizes_in(batch)), None)

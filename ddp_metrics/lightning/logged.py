@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+from abc import ABC, abstractmethod
+from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Final
 
 from ddp_metrics.core.member import Member
 from ddp_metrics.core.results import Snapshot
-from ddp_metrics.core.step_states import StepStates
-from ddp_metrics.ledger.entry import Entry, Group, Row
+from ddp_metrics.core.step_states import StepStates, StockStepStates
+from ddp_metrics.ledger.entry import Entry, Group, Row, Sums, key_of
+from ddp_metrics.ledger.sheet import applied, copy_of, sums_in
+from ddp_metrics.reporting.report import flat_values
 
 NEVER: Final = -1
 STEP, EPOCH = "step", "epoch"
@@ -77,10 +81,12 @@ Parts = dict[str, float | None]
 """A key's value over all ranks, by what follows its name: "" or such as "/code". None is a number without weight."""
 
 
-class Logged(Entry):
+class Logged(Entry, ABC):
     def __init__(self, key: Key) -> None:
         super().__init__(key.name, key.reduction, key.label, [STEP] * key.on_step + [EPOCH] * key.on_epoch)
         self.key, self.needs_transform = key, key.has_transform
+        self.reduced_parts: set[str] = set()
+        """Those of its step value that have been reduced at least once in this run."""
         self.clear()
 
     def clear(self) -> None:
@@ -97,11 +103,20 @@ class Logged(Entry):
         """Another rank has logged it in a later step."""
         self.step = NEVER
 
+    @abstractmethod
+    def own_value(self, span: str) -> Parts:
+        """Its value for the latest step, or for the epoch so far, on this rank alone."""
+
+    @abstractmethod
+    def lacks_a_reduced_step(self) -> bool: ...
+
 
 class LoggedNumber(Logged):
     def __init__(self, key: Key) -> None:
         super().__init__(key)
         self.is_mean = key.reduction == "mean"
+        self.is_of_no_batch = False
+        """Whether it is a mean that was logged outside a batch, with nothing to weigh it by."""
         # Lightning takes the key "step" as the loggers' axis.
         self._keeps_only_latest = key.name == "step"
 
@@ -132,9 +147,25 @@ class LoggedNumber(Logged):
         """Those that this rank's latest step has named."""
         return {group: row for group, row in self.rows.items() if row.step == self.step}
 
+    def own_sums(self, span: str) -> dict[Group, Sums]:
+        """This rank's. On a GPU it is a host sync."""
+        rows = self.rows_of_step() if span == STEP else self.rows
+        return dict(zip(rows, sums_in(copy_of(row.tallies[span] for row in rows.values())), strict=True))
+
+    def own_value(self, span: str) -> Parts:
+        found: Parts = {}
+        for group, sums in self.own_sums(span).items():
+            number = sums.value(self.reduction) if sums.has_weight else None
+            has_transform = number is not None and self.transform is not None
+            found[key_of("", group)] = applied(self.name, self.transform, number) if has_transform else number  # type: ignore[arg-type]
+        return found
+
+    def lacks_a_reduced_step(self) -> bool:
+        return any(key_of("", group) not in self.reduced_parts for group in self.rows_of_step())
+
 
 class LoggedMetric(Logged):
-    def __init__(self, key: Key, member: Member, step_states: StepStates | None) -> None:
+    def __init__(self, key: Key, member: Member, step_states: StepStates | StockStepStates | None) -> None:
         self.member, self.step_states = member, step_states
         """The latter is None for a metric whose value on step can only be this rank's."""
         super().__init__(key)
@@ -168,6 +199,18 @@ class LoggedMetric(Logged):
         if is_behind and self.step_states is not None:
             self._take_step(self.step_states)
 
-    def _take_step(self, states: StepStates) -> None:
+    def own_value(self, span: str) -> Parts:
+        if span == EPOCH:
+            value = self.member.compute_local()
+        elif self.step_states is None or self.snapshot is None:
+            value = self.member.step_value()
+        else:
+            value = self.step_states.value_of(Snapshot(deepcopy(self.snapshot.parts), self.snapshot.attributes))
+        return dict(flat_values({"": value}))
+
+    def lacks_a_reduced_step(self) -> bool:
+        return not self.reduced_parts
+
+    def _take_step(self, states: StepStates | StockStepStates) -> None:
         self.snapshot, self._updates_seen = states.so_far(), self.member.metric.update_count
         self.step = NEVER if self.snapshot is None and states.is_whole else self._wanted_step

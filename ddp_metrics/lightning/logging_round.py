@@ -43,10 +43,19 @@ class _Remarks(NamedTuple):
     """Counted from `Wanted.steps_from`, so that the sum of the squares stays exact."""
     step_squared: float = 0
     lacks_states: float = 0
+    has_own_mean: float = 0
+    own_mean: float = 0
+    """This rank's value of a mean that has no weights to combine the ranks by."""
+    own_mean_squared: float = 0
 
     @property
     def is_of_one_step(self) -> bool:
         return int(self.has_step) * int(self.step_squared) == int(self.step) ** 2
+
+    @property
+    def do_own_means_differ(self) -> bool:
+        """By more than about a millionth."""
+        return self.has_own_mean * self.own_mean_squared > self.own_mean * self.own_mean * (1 + 1e-12)
 
 
 class Round:
@@ -101,6 +110,9 @@ class Round:
 
     def _remarks_on(self, entry: Logged) -> _Remarks:
         of_epoch = (entry.has_news, entry.is_in_epoch) if self._wants_epoch(entry) else (0, 0)
+        if of_epoch[0] and isinstance(entry, LoggedNumber) and entry.is_of_no_batch and None in entry.rows:
+            mean = entry.own_sums(EPOCH)[None].value("mean")
+            return _Remarks(*of_epoch, has_own_mean=1, own_mean=mean, own_mean_squared=mean * mean)
         if not self.has_step(entry):
             return _Remarks(*of_epoch)
         step = entry.step - (self._wanted.steps_from or 0)
@@ -156,6 +168,9 @@ class Round:
             {entry: (step, parts) for (entry, step, _), parts in zip(steps, final, strict=False)},
             {entry: parts for (entry, _), parts in zip(epochs, final[len(steps) :], strict=True)},
         )
+
+    def means_that_differ(self) -> list[Logged]:
+        return [entry for entry in self._entries if self._said(entry).do_own_means_differ]
 
     def epoch_sums(self) -> list[tuple[Logged, Group, Sums]]:
         return [

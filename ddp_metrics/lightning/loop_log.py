@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from ddp_metrics.core.adapters import member_for
 from ddp_metrics.core.member import route_through
-from ddp_metrics.core.step_states import StepStates
+from ddp_metrics.core.step_states import StepStates, StockStepStates, step_states_of
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.ledger.entry import Group, Sums, key_of
 from ddp_metrics.ledger.ledger import require_room
@@ -21,19 +21,22 @@ from ddp_metrics.ledger.sheet import PARTS
 from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Trainer, Values
 from ddp_metrics.lightning.evaluation_steps import EvaluationSteps
-from ddp_metrics.lightning.logged import NEVER, Key, Logged, LoggedMetric, LoggedNumber, Parts
+from ddp_metrics.lightning.logged import EPOCH, NEVER, STEP, Key, Logged, LoggedMetric, LoggedNumber, Parts
 from ddp_metrics.lightning.logging_round import AGENDA, Round, Wanted
+from ddp_metrics.lightning.module_metrics import held_metrics
 from ddp_metrics.state.keyed_part import Roster
 from ddp_metrics.sync.errors import SyncError
-from ddp_metrics.sync.groups import global_rank, ranks_of
+from ddp_metrics.sync.groups import GroupRanks, global_rank, ranks_of
 from ddp_metrics.sync.payload import Route
-from ddp_metrics.sync.rank_check import agree
+from ddp_metrics.sync.rank_check import agree, call_the_roll
+from ddp_metrics.warn_once import WarnOnce
 
 
 class LoopLog:
     """Lightning's ledger. Its entries go by `Key`, and count towards a step, an epoch or both."""
 
-    def __init__(self, trainer: Trainer, results: Any, *, is_training: bool) -> None:
+    def __init__(self, trainer: Trainer, results: Any, warn_once: WarnOnce, *, is_training: bool) -> None:
+        self.warn_once = warn_once
         self.trainer, self.results, self._is_training = trainer, results, is_training
         self.by_call: dict[tuple[Any, ...], Any] = {}
         """By the arguments of `self.log`, so that a call that has been checked once is not checked again."""
@@ -45,9 +48,14 @@ class LoopLog:
         self.step = 0
         self._reduced_at = NEVER
         self.batch_size: int | None = None
+        self.loader_and_place: tuple[Any, int] = None, 0
+        """Where the running batch comes from."""
+        self.is_batch_size_wrong = False
+        self.goes_through_other_log: bool | None = None
+        """Whether a base of the module, or another tool, has a `log` of its own that must see each call."""
         self.is_stale = False
         """Whether anything has been logged since the latest reduction."""
-        self._step_states: dict[int, StepStates | None] = {}
+        self._step_states: dict[int, StepStates | StockStepStates | None] = {}
         """By the id of each metric of the module."""
         self._has_epoch_begun = self._was_epoch_refreshed = False
         self._batches = EvaluationSteps()
@@ -64,14 +72,15 @@ class LoopLog:
 
     def _metric_at(self, path: str) -> Metric:
         metric = dict(self.trainer.lightning_module.named_modules(remove_duplicate=False)).get(path)
+        metric = held_metrics(self.trainer).get(path) if metric is None else metric
         if not isinstance(metric, Metric):
             raise SyncError(f"Another rank logs the metric {path!r}, which the module of rank {global_rank()} lacks.")
         return metric
 
-    def _step_states_of(self, metric: Metric) -> StepStates | None:
+    def _step_states_of(self, metric: Metric) -> StepStates | StockStepStates | None:
         # Step states hold on to their metric, so no other can take its id.
         if self._step_states.get(id(metric)) is None:
-            self._step_states[id(metric)] = StepStates.of(metric)
+            self._step_states[id(metric)] = step_states_of(metric)
         return self._step_states[id(metric)]
 
     def follow(self, logged: LoggedMetric, metric: Metric) -> None:
@@ -91,7 +100,8 @@ class LoopLog:
 
     # The turns of the loop.
 
-    def start_batch(self, step: int) -> None:
+    def start_batch(self, step: int, loader: Any, batch_idx: int) -> None:
+        self.loader_and_place = loader, batch_idx
         is_new_step, self.step = step != self.step or not self._has_epoch_begun, step
         if not self._has_epoch_begun:
             self._has_epoch_begun = True
@@ -102,9 +112,7 @@ class LoopLog:
 
     def _watch_the_modules_metrics(self) -> None:
         """All of them, since any may yet be logged on step. Those that the module has dropped are let go."""
-        metrics = {
-            id(module): module for module in self.trainer.lightning_module.modules() if isinstance(module, Metric)
-        }
+        metrics = {id(metric): metric for metric in held_metrics(self.trainer).values()}
         for gone in self._step_states.keys() - metrics.keys():
             if (states := self._step_states.pop(gone)) is not None:
                 states.stop()
@@ -112,7 +120,7 @@ class LoopLog:
             self._step_states_of(metric)
 
     def end_batch(self) -> None:
-        self.batch_size = None
+        self.batch_size, self.is_batch_size_wrong = None, False
         self._catch_up()
 
     def _catch_up(self) -> None:
@@ -139,10 +147,29 @@ class LoopLog:
     # Reducing.
 
     def refresh(self, *, with_epoch: bool) -> None:
-        """On one process, make the values current."""
+        """Make the values current for a reader, with no collective."""
+        if self.trainer.world_size > 1:
+            self._show_what_is_not_reduced_yet(with_epoch=with_epoch)
+            return
         is_due = self.is_stale or (with_epoch and not self._was_epoch_refreshed)
         if is_due and (with_epoch or self._is_training):
             self.reduce(with_epoch=with_epoch, loader=self.results.dataloader_idx)
+
+    def _show_what_is_not_reduced_yet(self, *, with_epoch: bool) -> None:
+        """Lightning has a key as soon as it is logged. So until its first reduction, it has this rank's value."""
+        shown = Values({}, {}, {})
+        for logged in self.logged.values() if self.is_stale else ():
+            if with_epoch and logged.key.on_epoch and logged.has_news:
+                self._show(shown, logged.key, logged.own_value(EPOCH), on_step=False)
+            elif logged.key.on_step and logged.step != NEVER and self._is_training and logged.lacks_a_reduced_step():
+                parts = {part: own for part, own in logged.own_value(STEP).items() if part not in logged.reduced_parts}
+                self._show(shown, logged.key, parts, on_step=True)
+        compat.publish(self.trainer, shown._replace(progress_bar={}))
+
+    def reduce_any_news(self) -> None:
+        """Reduce the epoch's values if any rank has logged since the last time. Every rank must call it."""
+        if (ranks := self.ranks()) is not None and any(call_the_roll(ranks, AGENDA, self.is_stale + 0)):
+            self.reduce(with_epoch=True, loader=self.results.dataloader_idx)
 
     def reduce(self, *, with_epoch: bool, loader: int | None = None) -> None:
         """Bring the values up to date on every rank, and show them to Lightning. Every rank must call it."""
@@ -155,6 +182,14 @@ class LoopLog:
         steps, epochs = found.values()
         for logged, step_value in steps.items():
             logged.step_value = step_value
+            logged.reduced_parts.update(step_value[1])
+        for logged in found.means_that_differ():
+            self.warn_once(
+                ("own means", logged.name),
+                f"The ranks log different values as {logged.name!r} in `{logged.key.hook}`, so it is a mean of their "
+                "means, which one process would not have computed. Log each batch's value in the step instead, pass "
+                "`weight=`, or compute it from all samples with `ddp_metrics.gather_samples`.",
+            )
         if found.has_batches:
             batches, self._batches = self._batches, EvaluationSteps()
             for step, values in batches.reduced(self.logged, self._route(), found.as_parts):
@@ -176,6 +211,14 @@ class LoopLog:
     def epoch_sums(self) -> list[tuple[Logged, Group, Sums]]:
         """Those of each number on all ranks. Every rank must call it."""
         return self._exchange(Wanted(None, (None,))).epoch_sums()
+
+    def ranks(self) -> GroupRanks | None:
+        """The trainer's ranks, if there are several."""
+        return None if (route := self._route()) is None else ranks_of(route.group)
+
+    def union_of(self, texts: list[str]) -> list[str]:
+        """Those of all ranks. Only the hosts meet, and every rank must call it."""
+        return texts if (ranks := self.ranks()) is None else agree(ranks, AGENDA, {"": sorted(texts)}, None)[""]
 
     def _route(self) -> Route | None:
         # One rank of a larger job may run a Trainer by itself.
@@ -230,6 +273,12 @@ class LoopLog:
                 logged.written_step, parts = logged.step_value
                 self._show(shown, logged.key, parts, on_step=True)
         return shown.logger
+
+    def write_last_step(self) -> None:
+        if values := self.take_step_values():
+            has_own_axis = "step" in values
+            epoch = {} if has_own_axis else {"epoch": self.trainer.current_epoch}
+            compat.write(self.trainer, {**epoch, **values}, None if has_own_axis else self.step)
 
     def epoch_values(self, loader: int | None) -> dict[str, Any]:
         """For the logger."""

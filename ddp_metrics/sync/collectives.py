@@ -12,9 +12,8 @@ from weakref import ref
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torchmetrics.utilities.distributed import gather_all_tensors
 
-from ddp_metrics.kernels.devices import CPU, is_capturing, transfer, widen
+from ddp_metrics.kernels.devices import CPU, is_capturing, widen
 from ddp_metrics.sync.groups import GroupRanks, group_to_reduce_over, is_destroyed, is_distributed, ranks_of, resolve
 from ddp_metrics.sync.waiting import LOOK_EVERY_SECONDS, CollectiveWait, Wait
 
@@ -104,21 +103,3 @@ def gather_objects(local: T, group: Any = None, title: str = "A gather from all 
     with torch.inference_mode(False), on_device, CollectiveWait(title):
         dist.all_gather_object(gathered, local, group=group)
     return gathered
-
-
-def gather_state(local: Tensor, group: Any = None) -> list[Tensor]:
-    """torchmetrics' own gather, from any device, and safe for a rank whose list holds no item or one scalar.
-
-    Such a rank's tensor has another dtype or number of dimensions than its peers', which aborts the process.
-    """
-    if (group := group_to_reduce_over(group)) is None:
-        return [local]
-    home, device = local.device, ranks_of(group).payload_device(local.device)
-    title = "compute() of a wrapped metric"
-    layouts = gather_objects((local.dtype, local.shape), group, title)
-    if any(shape for _, shape in layouts):
-        dtype, shape = max(layouts, key=lambda layout: layout[1].numel())
-        local = torch.atleast_1d(local) if local.numel() else local.new_empty((0, *shape[1:]), dtype=dtype)
-    # torchmetrics starts with a barrier, which takes the current device.
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), CollectiveWait(title):
-        return [transfer(tensor, home) for tensor in gather_all_tensors(transfer(local, device), group)]

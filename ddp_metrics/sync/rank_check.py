@@ -39,6 +39,8 @@ class Agenda(NamedTuple):
     members: Sequence[str] = ()
     is_loop: bool = False
     """Whether it is a step of a loop over batches, and no reduction. That decides what a message advises."""
+    advice: str = ""
+    """What to say of absent ranks, if it is neither a loop nor a metric."""
 
     def digest(self) -> bytes:
         return _digest("\n".join((self.title, *self.members)))
@@ -104,7 +106,8 @@ def _meet(ranks: GroupRanks, agenda: Agenda, line: str, decide: Decide, timeout:
     def has_waited(absent: list[int], waited: float) -> str:
         # After a restart, a rank that was killed while it waited may still seem to be there.
         names = name_ranks([ranks.global_ranks[rank] for rank in absent]) if absent else "the other ranks"
-        causes = f"{_RULE_OF_LOOPS} {_OTHER_CAUSES}" if agenda.is_loop else _ABSENT_FROM_COMPUTE
+        rule = _RULE_OF_LOOPS if agenda.is_loop else agenda.advice
+        causes = f"{rule} {_OTHER_CAUSES}" if rule else _ABSENT_FROM_COMPUTE
         return f"{excerpt(agenda.title)} has waited {waited:g} s for {names}. {causes}"
 
     def warn(absent: list[int]) -> None:
@@ -113,7 +116,7 @@ def _meet(ranks: GroupRanks, agenda: Agenda, line: str, decide: Decide, timeout:
     try:
         return ranks.rendezvous.meet(line, decide, seconds, patience, warn)
     except Absent as absent:
-        usable = "The process group is" if agenda.is_loop else "The metric and the process group are"
+        usable = "The process group is" if agenda.is_loop or agenda.advice else "The metric and the process group are"
         raise SyncError(f"{has_waited(absent.ranks, seconds)} {usable} still usable.") from None
     except RuntimeError as error:
         raise _lost_store(agenda.title, error) from error
@@ -136,7 +139,7 @@ def _compare(lines: dict[int, str], ranks: GroupRanks) -> str | Notes:
     union: dict[str, set[str]] = {}
     has_loop = False
     for rank, line in sorted(lines.items()):
-        title, members, is_loop, notes = json.loads(line)
+        title, members, is_loop, _, notes = json.loads(line)
         sides.setdefault((title, *members), []).append(ranks.global_ranks[rank])
         has_loop |= is_loop
         for state, texts in notes.items():

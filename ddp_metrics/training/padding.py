@@ -1,5 +1,6 @@
 """Tells a loader's real samples from the repeats that even out the ranks."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from copy import copy
 from itertools import count
@@ -9,23 +10,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from ddp_metrics.inputs import describe, whole_number
+from ddp_metrics.inputs import whole_number
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.sync.groups import rank_and_size
-from ddp_metrics.training.batch_sizes import batch_sizes
 from ddp_metrics.training.eval_sampler import EvalSampler
+from ddp_metrics.training.loaders import UnknownPadding, is_defined_by, plain_loader, source_of_batches
+from ddp_metrics.training.replay import batch_sizes
+from ddp_metrics.training.stream_padding import dispatched_batch, is_dispatched
 
 # Marks a loader whose repeats are taken care of. The name is private, because Lightning takes public attributes for
 # arguments when it rebuilds a loader.
 _IS_MASKED: Final = "_ddp_metrics_is_masked"
-
-
-class _UnknownPadding(ValueError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"The padding of this loader cannot be known: {reason}. Use a DataLoader with a `batch_size` on torch's "
-            "DistributedSampler or on EvalSampler, or one that Accelerate has prepared without `dispatch_batches`."
-        )
 
 
 class _WithoutRepeat:
@@ -49,7 +44,7 @@ def has_known_repeats(loader: Any) -> bool:
         return False
     try:
         sampler = loader.sampler if loader.batch_sampler is None else _batching(loader.batch_sampler)[0]
-    except _UnknownPadding:
+    except UnknownPadding:
         return False
     if not isinstance(sampler, DistributedSampler) or not _pads_at_the_end(sampler):
         return False
@@ -70,8 +65,8 @@ def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
     """One bool for each sample of that batch on this rank, False for a repeat. It is on the CPU.
 
     Args:
-        loader: A DataLoader on torch's DistributedSampler or on EvalSampler, or one that Accelerate has prepared, which
-            may have a batch sampler of your own.
+        loader: A DataLoader on torch's DistributedSampler or on EvalSampler, or one that Fabric or Accelerate has
+            prepared. Accelerate's may have a batch sampler of your own, or be a stream that it dispatches.
         batch_idx: The batch's place in this rank's pass over the loader.
 
     >>> samples = ["a", "b", "c"]
@@ -79,21 +74,35 @@ def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
     >>> list(loader), real_sample_mask(loader, 0)
     ([['b', 'a']], tensor([ True, False]))
     """
-    if not isinstance(loader, DataLoader):
-        raise TypeError(f"`loader` must be one DataLoader, got {describe(loader)}. Of several, pass the batch's own.")
-    if isinstance(loader.dataset, IterableDataset):
-        raise _UnknownPadding("its dataset is an IterableDataset")
-    if not loader.in_order:
-        raise _UnknownPadding("it has `in_order=False`")
-    if whole_number(batch_idx, "batch_idx", least=0) >= len(loader):
-        raise ValueError(f"`batch_idx` is {batch_idx}, but the loader has {len(loader)} batches on this rank.")
-    is_prepared = _is_defined_by(_source_of_batches(loader), "accelerate", "BatchSamplerShard")
-    places, real = (_accelerate_places if is_prepared else _sampler_places)(loader, int(batch_idx))
+    loader, batch_idx = plain_loader(loader), whole_number(batch_idx, "batch_idx", least=0)
+    size, real = dispatched_batch(loader) if is_dispatched(loader) else size_and_real(loader, batch_idx)
     vars(loader)[_IS_MASKED] = True
-    mask = [place < real for place in places]
-    if isinstance(loader.batch_sampler, _WithoutRepeat):
-        mask = [is_real for is_real in mask if is_real] or mask
-    return torch.tensor(mask, dtype=torch.bool, device=CPU)
+    return torch.arange(size, device=CPU) < real
+
+
+def size_and_real(loader: DataLoader[Any], batch_idx: int) -> tuple[int, int]:
+    """How many samples that batch has on this rank, and how many of them are real. The repeats come last."""
+    if isinstance(loader.dataset, IterableDataset):
+        raise UnknownPadding("its dataset is an IterableDataset")
+    if not loader.in_order:
+        raise UnknownPadding("it has `in_order=False`")
+    if batch_idx >= len(loader):
+        raise ValueError(f"`batch_idx` is {batch_idx}, but the loader has {len(loader)} batches on this rank.")
+    places, real_places = (_accelerate_places if _is_prepared(loader) else _sampler_places)(loader, batch_idx)
+    real = bisect_left(places, real_places)
+    is_cut = real and isinstance(loader.batch_sampler, _WithoutRepeat)
+    return real if is_cut else len(places), real
+
+
+def shard_of(loader: DataLoader[Any]) -> int | None:
+    """Which of the parts that the dataset is shared out in it serves, if it tells."""
+    source = source_of_batches(loader)
+    sampler = getattr(source, "sampler", loader.sampler)
+    return source.process_index if _is_prepared(loader) else getattr(sampler, "rank", None)  # type: ignore[no-any-return]
+
+
+def _is_prepared(loader: DataLoader[Any]) -> bool:
+    return is_defined_by(source_of_batches(loader), "accelerate", "BatchSamplerShard")
 
 
 def unmasked_repeats(loader: Any, batches_run: float) -> int:
@@ -111,21 +120,21 @@ def unmasked_repeats(loader: Any, batches_run: float) -> int:
 def _sampler_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
     """Where the batch's samples stand in the padded order of all ranks, and how many places are real."""
     sampler: Any
-    source = _source_of_batches(loader)
+    source = source_of_batches(loader)
     if source is not None and not _is_stock(source) and not _shards(source) and rank_and_size(None)[1] == 1:
         size = _sizes_of(loader, source, batch_idx)[batch_idx]
         return range(size), size
     sampler, size = (loader.sampler, 1) if source is None else _batching(source)
     if isinstance(sampler, DistributedSampler):
-        if not _pads_at_the_end(sampler) and type(sampler).__iter__ is not EvalSampler.__iter__:
-            raise _UnknownPadding(f"{type(sampler).__name__} draws its samples in its own way")
+        if not _pads_at_the_end(sampler) and not _never_pads(sampler):
+            raise UnknownPadding(f"{type(sampler).__name__} draws its samples in its own way")
         places, real = _places_of(sampler)
     elif rank_and_size(None)[1] == 1:
         places, real = range(len(sampler)), len(sampler)
     else:
-        raise _UnknownPadding(
+        raise UnknownPadding(
             f"its {type(sampler).__name__} is no DistributedSampler. Under Lightning, pass the sharded copy in "
-            "`trainer.val_dataloaders` or `trainer.test_dataloaders`"
+            "`trainer.val_dataloaders`, `trainer.test_dataloaders` or `trainer.predict_dataloaders`"
         )
     return places[batch_idx * size : (batch_idx + 1) * size], real
 
@@ -136,10 +145,10 @@ def _places_of(sampler: Any) -> tuple[range, int]:
 
 def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, int]:
     """`_sampler_places` for Accelerate, which deals out whole batches or equal parts, and pads the last round."""
-    shard = _source_of_batches(loader)
+    shard = source_of_batches(loader)
     batches, size, turn = shard.batch_sampler, shard.batch_size, batch_idx * shard.num_processes + shard.process_index
     if isinstance(sampler := getattr(batches, "sampler", batches), DistributedSampler):
-        raise _UnknownPadding(f"Accelerate shards its {type(sampler).__name__} a second time, which loses samples")
+        raise UnknownPadding(f"Accelerate shards its {type(sampler).__name__} a second time, which loses samples")
     if _is_stock(batches):
         real = len(batches.sampler)
     else:
@@ -148,8 +157,8 @@ def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, 
             # With no size to fill up to, it pads with whole batches, from the first on.
             size = sizes[turn % len(sizes)]
             return range(size), size if turn < len(sizes) else 0
-        if any(batch_size != size for batch_size in sizes[:-1]) or sizes[-1] > size:
-            raise _UnknownPadding(
+        if sizes[:-1].count(size) < len(sizes) - 1 or sizes[-1] > size:
+            raise UnknownPadding(
                 f"{type(batches).__name__} has a `batch_size` of {size} and batches of other sizes, on which "
                 "Accelerate loses samples. Set that attribute to None"
             )
@@ -160,23 +169,16 @@ def _accelerate_places(loader: DataLoader[Any], batch_idx: int) -> tuple[range, 
     return range(start, start + size if shard.even_batches else min(start + size, real)), real
 
 
-def _source_of_batches(loader: DataLoader[Any]) -> Any:
-    """Its batch sampler or None. With `batch_size=None`, one may be its sampler, for a dataset that takes lists."""
-    if loader.batch_sampler is None and isinstance(loader.sampler, BatchSampler):
-        return loader.sampler
-    return loader.batch_sampler
-
-
 def _sizes_of(loader: DataLoader[Any], batch_sampler: Any, batch_idx: int) -> list[int]:
     name = type(batch_sampler).__name__
     try:
         sizes = batch_sizes(loader, batch_sampler, is_new_pass=batch_idx == 0)
     except TypeError as error:
-        raise _UnknownPadding(f"a copy of its {name} cannot be made and run ({error})") from error
+        raise UnknownPadding(f"a copy of its {name} cannot be made and run ({error})") from error
     if sizes is None:
-        raise _UnknownPadding(f"{name} forms batches of other sizes at each pass. Seed it by `set_epoch` alone")
+        raise UnknownPadding(f"{name} forms batches of other sizes at each pass. Seed it by `set_epoch` alone")
     if len(sizes) != len(batch_sampler):
-        raise _UnknownPadding(f"{name} has a length of {len(batch_sampler)}, but forms {len(sizes)} batches")
+        raise UnknownPadding(f"{name} has a length of {len(batch_sampler)}, but forms {len(sizes)} batches")
     return sizes
 
 
@@ -191,18 +193,18 @@ def _shards(batch_sampler: Any) -> bool:
 
 def _batching(batch_sampler: Any) -> tuple[Any, int]:
     if not _is_stock(batch_sampler):
-        raise _UnknownPadding(f"{type(batch_sampler).__name__} forms its batches in its own way")
+        raise UnknownPadding(f"{type(batch_sampler).__name__} forms its batches in its own way")
     return batch_sampler.sampler, batch_sampler.batch_size
 
 
 def _pads_at_the_end(sampler: DistributedSampler[Any]) -> bool:
-    is_wrapper = _is_defined_by(sampler, "lightning", "DistributedSamplerWrapper")
+    is_wrapper = is_defined_by(sampler, "lightning", "DistributedSamplerWrapper")
     return is_wrapper or type(sampler).__iter__ is DistributedSampler.__iter__
 
 
-def _is_defined_by(instance: object, package: str, name: str) -> bool:
-    """Whether `instance` is of exactly that class, without importing the package."""
-    return type(instance).__name__ == name and type(instance).__module__.startswith(package)
+def _never_pads(sampler: DistributedSampler[Any]) -> bool:
+    names = "UnrepeatedDistributedSampler", "UnrepeatedDistributedSamplerWrapper"
+    return is_defined_by(sampler, "lightning", *names) or type(sampler).__iter__ is EvalSampler.__iter__
 
 
 def _dataset_length(sampler: Any) -> int:
