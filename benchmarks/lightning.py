@@ -11,6 +11,7 @@ from time import perf_counter
 
 import numpy as np
 import torch
+from torchmetrics.classification import BinaryAccuracy
 
 from benchmarks.measure import OURS, Setting, Timing, require_value
 from benchmarks.results import Table, Target
@@ -31,6 +32,7 @@ def run(setting: Setting) -> Iterator[Table]:
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.ERROR)
     yield _step_time(pl, ExactLogging, setting)
+    yield _stock_metric_on_step(pl, ExactLogging, setting)
     yield _memory(pl, ExactLogging, setting)
 
 
@@ -52,6 +54,19 @@ def _step_time(pl, mixin: type, setting: Setting) -> Table:
     return Table(f"A Lightning step with {len(KEYS)} self.log(on_epoch=True)", timings, columns, [target])
 
 
+def _stock_metric_on_step(pl, mixin: type, setting: Setting) -> Table:
+    contenders = {OURS: (mixin,), STOCK: ()}
+    rounds: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in range(setting.size(9)):
+        for name in sorted(contenders, reverse=index % 2 == 1):
+            steps = setting.size(6) * LOG_EVERY
+            rounds[name].append(_fit(pl, contenders[name], [], steps, setting, calls_a_metric=True)[0])
+    ratio = float(np.median(np.divide(rounds[OURS], rounds[STOCK])))
+    target = Target("time with the mixin over that without", ratio, "at most", 1)
+    timings = {name: _timing(seconds) for name, seconds in rounds.items()}
+    return Table("A Lightning step that calls a stock metric, and logs it on step", timings, targets=[target])
+
+
 def _memory(pl, mixin: type, setting: Setting) -> Table:
     steps = setting.size(100_000, 2 * LOG_EVERY)
     seconds, blocks = _fit(pl, (mixin,), KEYS, steps, setting)
@@ -66,15 +81,19 @@ def _timing(seconds: list[float]) -> Timing:
     return Timing(median, low, high, median)
 
 
-def _fit(pl, mixins: tuple[type, ...], keys: list[str], steps: int, setting: Setting) -> tuple[float, int]:
+def _fit(
+    pl, mixins: tuple[type, ...], keys: list[str], steps: int, setting: Setting, *, calls_a_metric: bool = False
+) -> tuple[float, int]:
     """The seconds for one step, and the memory blocks gained, after one logging interval to warm up."""
     values = torch.tensor([1.0, 3.0], device=setting.device).unbind()
+    labels = torch.ones(8, dtype=torch.long, device=setting.device)
     last, clock, blocks = LOG_EVERY + steps, [], []
 
     class Model(*mixins, pl.LightningModule):
         def __init__(self):
             super().__init__()
             self.weight = torch.nn.Parameter(torch.zeros(()))
+            self.accuracy = BinaryAccuracy() if calls_a_metric else None
 
         def training_step(self, batch, batch_idx):
             if batch_idx in (LOG_EVERY, last):
@@ -86,6 +105,9 @@ def _fit(pl, mixins: tuple[type, ...], keys: list[str], steps: int, setting: Set
                 clock.append(perf_counter())
             for key in keys:
                 self.log(key, values[batch_idx % 2], on_epoch=True, batch_size=8)
+            if calls_a_metric:
+                self.accuracy(labels, labels)
+                self.log("accuracy", self.accuracy)
             return self.weight * 0
 
         def configure_optimizers(self):
@@ -108,4 +130,6 @@ def _fit(pl, mixins: tuple[type, ...], keys: list[str], steps: int, setting: Set
         trainer.fit(Model(), range(last + 2))
     for key in keys:
         require_value(OURS if mixins else STOCK, trainer.callback_metrics[f"{key}_epoch"], 2)
+    if calls_a_metric:
+        require_value(OURS if mixins else STOCK, trainer.callback_metrics["accuracy"], 1)
     return (clock[2] - clock[1]) / steps, blocks[1] - blocks[0]

@@ -26,6 +26,7 @@ from benchmarks import (
     lightning,
     logits,
     rank_check,
+    samples,
     sharded,
     statistics,
     sync,
@@ -55,7 +56,7 @@ ON_RANKS: dict[str, Benchmark] = {
     "training": training.run,
     "lockstep": training.lockstep_steps,
 }
-PARTS = [*ALONE, *ON_RANKS, "rank-check"]
+PARTS = [*ALONE, *ON_RANKS, "samples", "rank-check"]
 
 
 def main() -> None:
@@ -115,6 +116,8 @@ def _tables(parts: Sequence[str], setting: Setting, is_main: bool) -> Iterator[T
         yield from _spawn(2, [core.on_ranks], on_cpu)
     if "statistics" in parts and not under_torchrun:
         yield from _spawn(2, [statistics.on_ranks], on_cpu)
+    if "samples" in parts and not under_torchrun:
+        yield from _spawn(2, [samples.on_ranks], on_cpu)
     if "rank-check" in parts and not under_torchrun:
         for size in rank_check.GROUP_SIZES[: setting.size(len(rank_check.GROUP_SIZES))]:
             yield from _spawn(size, [rank_check.on_ranks], on_cpu)

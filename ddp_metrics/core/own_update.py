@@ -76,8 +76,8 @@ class OwnUpdate:
         for state in traced:
             state.close_trace()
         if lengths:
-            for state, length in zip(states.lists, lengths, strict=True):
-                state.detach_from(length, to_cpu=self._metric.compute_on_cpu)
+            for items, length in zip(states.lists, lengths, strict=True):
+                items.detach_from(length, to_cpu=self._metric.compute_on_cpu)
         return returned
 
     def split_in_one_run(self, update: Callable[[], Any], split: Sequence[State]) -> Any:

@@ -17,7 +17,7 @@ class _Turn(Callback):
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
 
-    def on_train_epoch_end(self, *_: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._action()
 
     on_validation_epoch_end = on_test_epoch_end = on_train_epoch_end

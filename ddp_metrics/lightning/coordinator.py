@@ -199,7 +199,7 @@ class Coordinator:
             is_resumable = compat.is_epoch_cut_short(self._trainer)
             self._of_ended_epoch = self._entry(loop_log if is_resumable else None)
             loop_log.reduce(with_epoch=True)
-            if self._trainer.should_stop and self._trainer.log_every_n_steps:
+            if self._trainer.should_stop and vars(self._trainer)["log_every_n_steps"]:
                 # Lightning writes the step at which a run stops. Only now is it sure that all ranks are here.
                 loop_log.write_last_step()
             self._reduce_between_hooks(loop_log, "on_train_epoch_end")

@@ -118,7 +118,8 @@ class ExactLogging(_Module):
             given = GivenCall(name, value, (*options, *more), weight, transform, group)
             return other_logs.pass_through(loop_log, super().log, partial(ExactLogging.log, self), self, given)
 
-        metric_id, logged = id(value) if is_metric else None, None
+        metric_id = id(value) if is_metric else None
+        logged: Any = None
         call = hook, name, loop_log.results.dataloader_idx, options, add_dataloader_idx, transform is None, metric_id
         try:
             if (logged := loop_log.by_call.get(call)) is None:
@@ -126,7 +127,7 @@ class ExactLogging(_Module):
                 if is_metric and metric_attribute is not None and path_of(loop_log, value) is None:
                     # The other ranks could not find it. Lightning computes it on each, which is exact on epoch.
                     return other_logs.leave_to_lightning(self, super().log, given)
-                logged = first_call(loop_log, hook, given)
+                logged = first_call(loop_log, str(hook), given)
             if coordinator.repeats.is_muted:
                 pass
             elif is_metric:

@@ -149,9 +149,13 @@ def _warn_if_returned_by_a_metric(loop_log: LoopLog, key: Key, value: Any) -> No
 def add_number(loop_log: LoopLog, logged: LoggedNumber, value: Any, weight: Any, batch_size: Any, group: Any) -> None:
     """Bad input raises, and changes nothing."""
     if group is None:
+        # The usual call needs no closer look, which would take a quarter of its time.
+        is_plain = type(value) is float or (type(value) is Tensor and not value.ndim and value.is_floating_point())
         if weight is None:
-            weight = _default_weight(loop_log, logged, value, batch_size)
-        weighted(value, weight)
+            is_given = is_plain and batch_size is not None and logged.is_mean
+            weight = batch_size if is_given else _default_weight(loop_log, logged, value, batch_size)
+        if not is_plain or (weight is not None and (type(weight) is not int or weight < 0)):
+            weighted(value, weight)
         logged.add(None, value, weight, loop_log.step)
         return
     if weight is None:

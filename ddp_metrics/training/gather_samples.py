@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
-from numbers import Real
 from pickle import PicklingError
 from typing import Any, Final, NamedTuple
 
@@ -102,7 +101,7 @@ def _shares_of_all_ranks(outputs: Any, loader: Any, pad: Any, group: Any) -> lis
 def _share_of(outputs: Any, loader: Any, pad: Any) -> _Share:
     if not isinstance(outputs, Sequence) or isinstance(outputs, (str, bytes)):
         raise TypeError(f"`outputs` must be a list with an entry for each batch, got {describe(outputs)}.")
-    if pad is not None and not isinstance(pad, Real):
+    if pad is not None and not isinstance(pad, (int, float, np.number)):
         raise TypeError(f"`pad` must be a number or None, got {describe(pad)}.")
     entries = [sample_columns.columns_of(entry, f"outputs[{step}]") for step, entry in enumerate(outputs)]
     kinds = _kinds_in(entries[0]) if entries else {}

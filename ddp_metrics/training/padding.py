@@ -98,7 +98,7 @@ def shard_of(loader: DataLoader[Any]) -> int | None:
     """Which of the parts that the dataset is shared out in it serves, if it tells."""
     source = source_of_batches(loader)
     sampler = getattr(source, "sampler", loader.sampler)
-    return source.process_index if _is_prepared(loader) else getattr(sampler, "rank", None)  # type: ignore[no-any-return]
+    return source.process_index if _is_prepared(loader) else getattr(sampler, "rank", None)
 
 
 def _is_prepared(loader: DataLoader[Any]) -> bool:

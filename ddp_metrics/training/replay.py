@@ -32,4 +32,4 @@ def batch_sizes(loader: DataLoader[Any], batch_sampler: Any, *, is_new_pass: boo
     if is_new_pass or kept is None or kept[0] != epoch:
         sizes = replayed(batch_sampler, loader.dataset, lambda batches: list(map(len, batches)))
         kept = vars(loader)[_KEPT_AS] = epoch, sizes
-    return kept[1]  # type: ignore[no-any-return]
+    return kept[1]

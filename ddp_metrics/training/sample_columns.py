@@ -65,7 +65,7 @@ def for_travel(column: Column) -> Column:
     return column
 
 
-def joined(pieces: Sequence[Any], path: str, pad: float | None) -> Column:
+def joined(pieces: Sequence[Any], path: str, pad: Any) -> Column:
     """The rows of all pieces, which are of one kind."""
     pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
     if isinstance(pieces[0], list):
@@ -100,4 +100,5 @@ def in_order(column: Column, order: Tensor, kind: str) -> Column:
         return [column[row] for row in order.tolist()]
     if kind == "a tensor":
         return column[order]
-    return np.asarray(column)[order.numpy()]
+    rows: np.ndarray[Any, Any] = np.asarray(column)[order.numpy()]
+    return rows

@@ -27,7 +27,10 @@ from tests.core.stock_classes import (
     values,
 )
 
-PACKAGES = ["aggregation", "audio", "classification", "clustering", "detection", "image", "multimodal", "nominal", "regression", "retrieval", "segmentation", "shape", "text", "wrappers"]
+PACKAGES = (
+    *("aggregation", "audio", "classification", "clustering", "detection", "image", "multimodal", "nominal"),
+    *("regression", "retrieval", "segmentation", "shape", "text", "wrappers"),
+)
 NEED_A_DOWNLOAD = {
     *("BERTScore", "InfoLM", "CLIPScore", "CLIPImageQualityAssessment", "DeepImageStructureAndTextureSimilarity"),
     *("ARNIQA", "LearnedPerceptualImagePatchSimilarity", "PerceptualPathLength"),

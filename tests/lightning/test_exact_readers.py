@@ -137,7 +137,10 @@ def fit_with_all_callbacks(rank, folder, package):
     reports = []
     callbacks = [EpochReport(reports.append), GlobalMeanGradients(lambda batch: 1), IsolateValidation()]
     callbacks += [MetricCheckpoint(), StepReport("stepped", 2)]
-    hooks = {"on_train_epoch_end": lambda self: self.log("end", 2.0 * rank), "configure_callbacks": lambda self: []}
+    hooks = {
+        "on_train_epoch_end": lambda self: self.log("end", 2.0 * rank, weight=1),
+        "configure_callbacks": lambda self: [],
+    }
     options = {"enable_checkpointing": True, "enable_progress_bar": True, "default_root_dir": folder}
     fitter = recording_trainer(package, callbacks=callbacks, **options)
     with our_warnings() as warnings:

@@ -68,15 +68,12 @@ def test_drop_repeats_turns_the_cutting_off(ranks):
 def gather(rank, samples):
     gathered = []
     module = scripted(evaluate=lambda module, batch: gathered.append(module.all_gather(batch)))
-    try:
-        recording_trainer().validate(module, DataLoader(torch.arange(samples), 2), verbose=False)
-    except (RuntimeError, ValueError) as error:
-        return str(error)
+    recording_trainer().validate(module, DataLoader(torch.arange(samples), 2), verbose=False)
     return gathered
 
 
-def test_all_gather_of_unequal_shapes_raises_on_every_rank(ranks):
-    assert ["drop_repeats" in each for each in ranks(2, gather, 3)] == [True, True]
+def test_all_gather_in_a_step_gets_equal_shapes(ranks):
+    assert ranks(2, gather, 3) == [[[[0, 2], [1, 1]]]] * 2
     assert ranks(2, gather, 4) == [[[[0, 2], [1, 3]]]] * 2
 
 
@@ -95,7 +92,7 @@ def test_each_validation_of_a_fit_is_cut(ranks):
 
 def gather_after_the_epoch(rank):
     kept = []
-    hook = {"on_train_epoch_end": lambda module: module.all_gather(torch.cat(kept))}
+    hook = {"on_train_epoch_end": lambda module: module.all_gather(torch.cat(kept * 2))}
     module = scripted(evaluate=lambda module, batch: kept.append(batch), **hook)
     with pytest.raises(SyncError) as caught:
         recording_trainer().fit(module, own_batches([0]), DataLoader(torch.arange(3), 2))

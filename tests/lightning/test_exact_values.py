@@ -214,7 +214,7 @@ def fit_one_metric(rank, kind, options, members):
     ("kind", "options", "members", "steps", "warnings"),
     [
         (MeanLoss, {}, {}, (2, 6), 0),
-        (torchmetrics.MeanMetric, {}, {}, (1, 5), 1),
+        (torchmetrics.MeanMetric, {}, {}, (2, 6), 0),
         (torchmetrics.MeanMetric, {"dist_sync_on_step": True}, {}, (2, 6), 0),
         (MeanLoss, {}, {"mixins": ()}, (1, 5), 1),
     ],

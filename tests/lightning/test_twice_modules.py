@@ -49,7 +49,8 @@ def base(package):
     return Regressor
 
 
-Regressor = base(PACKAGES[0])
+class Regressor(base(PACKAGES[0])):
+    pass
 
 
 class Regression(Regressor):
@@ -245,7 +246,8 @@ def test_lightnings_own_tools(ranks, tmp_path, tool, package):
         pytest.importorskip("rich")
     outcome = with_and_without(ranks, 2 + PACKAGES.index(package), train_with, tool, package, tmp_path)
     assert outcome.warnings == []
-    if tool not in ("weight averaging", "pruning", "mixed precision"):
+    # These end before a validation, or validate other weights than the last, or in another precision.
+    if tool not in ("timer", "weight averaging", "pruning", "mixed precision"):
         expected = validated_on_one_process(Regressor, outcome.weights)
         assert outcome.values["val/loss"] == close_to(expected["val/loss"])
 

@@ -1,6 +1,7 @@
 """Each of torchmetrics' classes in all the ways that a module uses one, without the mixin and with it."""
 
 from copy import deepcopy
+from importlib import import_module
 
 import pytest
 import torch
@@ -16,8 +17,13 @@ from tests.lightning.twice import close_to, on_one_process, with_and_without
 SAMPLES = 11
 QUICK = {"BinaryAUROC", "MulticlassF1Score", "PearsonCorrCoef", "RetrievalMRR", "ROUGEScore", "MeanAveragePrecision"}
 # Their value on one process changes with the batches too.
-DEPEND_ON_THE_BATCHES = {"RunningMean", "RunningSum", "Running", "BootStrapper", "MinMaxMetric"}
-NEED_WHOLE_BATCHES = set()
+DEPEND_ON_THE_BATCHES = {"RunningMean", "RunningSum", "Running", "BootStrapper", "MinMaxMetric"} | {
+    "BinaryFairness",
+    "BinaryGroupStatRates",
+}
+# torchmetrics 1.9 cannot compute it on more than 2 ranks, with us or without.
+FAIL_ON_3_RANKS = {"NormalizedRootMeanSquaredError"}
+OPTIONAL_PACKAGES = {"ClusterAccuracy": "torch_linear_assignment", "MeanAveragePrecision": "pycocotools"}
 
 
 def rows(data, indices):
@@ -84,16 +90,19 @@ def can_be_called(name):
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.sweep) for name in CATALOGUE]
 )
 def test_it_ends_and_gives_the_value_of_one_process(ranks, name, size):
-    try:
-        whole = one_process_value(name, [list(range(SAMPLES))])
-    except (AttributeError, ModuleNotFoundError) as error:
-        pytest.skip(f"{name} needs a package that is not installed: {error}")
+    stock = CATALOGUE[name]
+    if stock.name in OPTIONAL_PACKAGES:
+        pytest.importorskip(OPTIONAL_PACKAGES[stock.name])
+    if not hasattr(import_module(f"torchmetrics.{stock.package}"), stock.name):
+        pytest.skip("this torchmetrics lacks it, or a package that it needs")
+    if size == 3 and name in FAIL_ON_3_RANKS:
+        pytest.skip("it does not end without the mixin either")
+    whole = one_process_value(name, [list(range(SAMPLES))])
     is_scalar = isinstance(whole, torch.Tensor) and whole.numel() == 1
     ways = ["updated", "in a list", "in a collection", *["logged"] * is_scalar, *["called"] * can_be_called(name)]
     outcome = with_and_without(ranks, size, program, name, 3, ways)
-    if outcome is None:
-        assert name in NEED_WHOLE_BATCHES
-    elif name not in DEPEND_ON_THE_BATCHES:
+    assert outcome is not None
+    if name not in DEPEND_ON_THE_BATCHES:
         expected = on_one_process(program, name, SAMPLES, ways).values
         assert outcome.values == {way: close_to(value) for way, value in expected.items()}
 

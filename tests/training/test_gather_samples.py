@@ -106,9 +106,9 @@ def random_passes(rank, kind):
         ids, _ = gathered_and_seen(kind, samples, batch_size=batch_size)
         assert (ids if kind in IN_ORDER else sorted(ids)) == list(range(samples)), (samples, batch_size)
     for options in ({"drop_last": True}, {"steps": 2}):
-        ids, seen = gathered_and_seen(kind, 23, batch_size=3, **options)
+        ids, seen = gathered_and_seen(kind, 25, batch_size=4, **options)
         assert sorted(ids) == sorted({sample for of_rank in seen for batch in of_rank for sample in batch})
-        assert len(ids) < 23
+        assert len(ids) < 25
 
 
 @pytest.mark.parametrize(
