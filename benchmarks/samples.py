@@ -1,5 +1,6 @@
 """What `gather_samples` costs against a gather at each batch."""
 
+import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from benchmarks.measure import OURS, Setting, race, require_value
 from benchmarks.results import Table, Target
 from ddp_metrics import gather_samples
+from ddp_metrics.sync.loopback import LOOPBACK
 
 BATCH_SIZE, WIDTH = 32, 100
 PEER = "Accelerate, at each batch"
@@ -24,6 +26,9 @@ def on_ranks(setting: Setting) -> Iterator[Table]:
     if find_spec("accelerate") is not None:
         from accelerate import Accelerator
 
+        # It finds the ranks in the environment, even where the process group exists.
+        rank = str(dist.get_rank())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR=LOOPBACK)
         accelerator = Accelerator(cpu=True)
         work[PEER] = lambda: torch.cat([accelerator.gather_for_metrics(batch) for batch in passes[few][0]])
         require_value(PEER, len(work[PEER]()), rows)
