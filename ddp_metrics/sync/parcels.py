@@ -55,7 +55,7 @@ class Parcel(pickle.Pickler):
                 contents.append(_Opener(pickled, flat.cpu()).load())
                 if ranks.reduces_on_host:
                     # The work is held on to, and must not keep the bytes alive.
-                    flat.untyped_storage().resize_(0)
+                    flat.set_()
         return contents
 
 
@@ -65,7 +65,9 @@ class _Opener(pickle.Unpickler):
         self._flat = flat
 
     def persistent_load(self, place: Any) -> Tensor:
-        return _view(self._flat, *place).clone()
+        view = _view(self._flat, *place)
+        # A small view would keep all the bytes alive, and `torch.save` would write them with it.
+        return view if 2 * view.nbytes > self._flat.nbytes else view.clone()
 
 
 def _view(flat: Tensor, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

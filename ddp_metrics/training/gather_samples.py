@@ -197,7 +197,6 @@ def _together(shares: list[_Share], pad: float | None) -> Any:
     )
     columns = {}
     for path, kind in kinds.items():
-        # The ranks' pieces are let go as soon as they are joined.
-        column = sample_columns.joined([share.columns.pop(path) for share in shares], path, pad)
-        columns[path] = sample_columns.in_order(column, order, kind)
+        column = sample_columns.in_order([share.columns.pop(path) for share in shares], order, path, pad)
+        columns[path] = np.asarray(column) if kind == sample_columns.ARRAY else column
     return sample_columns.filled(form, columns)

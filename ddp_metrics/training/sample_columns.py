@@ -11,6 +11,7 @@ from torch import Tensor
 from ddp_metrics.inputs import describe
 
 Column = Tensor | np.ndarray[Any, Any] | list[Any]
+ARRAY = "a NumPy array"
 
 
 def map_columns(entry: Any, function: Callable[[str, Any], Any], path: str = "") -> Any:
@@ -55,7 +56,7 @@ def columns_of(entry: Any, name: str) -> dict[str, Column]:
 
 
 def kind_of(column: Column) -> str:
-    return "a tensor" if isinstance(column, Tensor) else "a list" if isinstance(column, list) else "a NumPy array"
+    return "a tensor" if isinstance(column, Tensor) else "a list" if isinstance(column, list) else ARRAY
 
 
 def for_travel(column: Column) -> Column:
@@ -94,11 +95,27 @@ def _holds(dtype: torch.dtype, number: Any) -> bool:
     return bool(least <= number <= most and number == int(number))
 
 
-def in_order(column: Column, order: Tensor, kind: str) -> Column:
-    """These rows of the column, as the kind of thing that the user gave."""
+def in_order(pieces: list[Any], order: Tensor, path: str, pad: Any) -> Column:
+    """The rows of all pieces, taken in this order. It empties `pieces`, so that their memory can go early."""
+    first = pieces[0]
+    if all(isinstance(piece, Tensor) and _row_layout(piece) == _row_layout(first) and piece.numel() for piece in pieces):
+        # Each row goes straight to its place. As bytes, since torch cannot index every dtype.
+        whole = first.new_empty((len(order), *first.shape[1:]))
+        places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=order.device))
+        for piece, rows in zip(pieces, places.split(list(map(len, pieces))), strict=True):
+            _bytes_by_row(whole)[rows.numpy()] = _bytes_by_row(piece)
+        pieces.clear()
+        return whole  # type: ignore[no-any-return]
+    column = joined(pieces, path, pad)
+    del first, pieces[:]
     if isinstance(column, list):
         return [column[row] for row in order.tolist()]
-    if kind == "a tensor":
-        return column[order]
-    rows: np.ndarray[Any, Any] = np.asarray(column)[order.numpy()]
-    return rows
+    return column[order if isinstance(column, Tensor) else order.numpy()]
+
+
+def _row_layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape[1:]
+
+
+def _bytes_by_row(tensor: Tensor) -> Any:
+    return tensor.reshape(-1).view(torch.uint8).view(len(tensor), -1).numpy()

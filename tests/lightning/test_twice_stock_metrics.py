@@ -58,7 +58,9 @@ def program(mixins, members, name, batch_size, ways):
         module.found = {way: sorted(numbers(held[way].compute())) for way in ways if way != "logged"}
 
     metrics = torch.nn.ModuleDict({way: built(name) for way in ("called", "updated", "logged")})
-    metrics["in a collection"] = torchmetrics.MetricCollection({"a": built(name), "b": built(name)})
+    # torchmetrics cannot compare the states that hold masks.
+    pair, can_share = {"a": built(name), "b": built(name)}, not name.endswith("-masks")
+    metrics["in a collection"] = torchmetrics.MetricCollection(pair, compute_groups=can_share)
     module = scripted(None, evaluate, mixins=mixins, metrics=metrics, on_validation_epoch_end=compute, **members)
     module.plain, runner = [built(name)], recording_trainer()
     runner.validate(module, DataLoader(range(SAMPLES), batch_size), verbose=False)
