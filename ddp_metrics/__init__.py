@@ -33,6 +33,7 @@ from ddp_metrics.metrics.token_entropy import TokenEntropy
 from ddp_metrics.metrics.token_loss import TokenLoss
 from ddp_metrics.metrics.total import Total
 from ddp_metrics.metrics.windowed_mean import WindowedMean
+from ddp_metrics.reporting.global_state import GlobalState
 from ddp_metrics.reporting.report import Report
 from ddp_metrics.reporting.reporter import Reporter
 from ddp_metrics.reporting.steps import optimizer_steps
@@ -52,6 +53,7 @@ __all__ = [
     "ConfidenceInterval",
     "EvalSampler",
     "ExactMetric",
+    "GlobalState",
     "GroupedMean",
     "KeyedMean",
     "LastValue",

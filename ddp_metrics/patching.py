@@ -12,7 +12,7 @@ Wrapper = Callable[..., Any]
 @contextmanager
 def wrapping_all(kind: type, name: str, wrapper: Wrapper) -> Iterator[None]:
     """Inside the block, this method of every instance goes through `wrapper`."""
-    found, own, is_on = getattr(kind, name), vars(kind)[name], True
+    found, own, is_on = getattr(kind, name), vars(kind).get(name), True
 
     @wraps(found)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -24,7 +24,7 @@ def wrapping_all(kind: type, name: str, wrapper: Wrapper) -> Iterator[None]:
     finally:
         is_on = False
         if vars(kind)[name] is method:
-            setattr(kind, name, own)
+            delattr(kind, name) if own is None else setattr(kind, name, own)
 
 
 def wrap(owner: Any, name: str, wrapper: Wrapper) -> Callable[[], None]:

@@ -2,6 +2,7 @@ import ast
 import re
 import runpy
 import sys
+from collections import defaultdict
 from copy import deepcopy
 from math import exp, log
 from shutil import copytree
@@ -25,22 +26,63 @@ def steps_shown(finished):
     return re.findall(r"step (\d+/\d+) (?:\| \S+ \S+ )?\| loss \d", finished.stderr)
 
 
-@pytest.mark.sweep
-def test_raw_ddp(tmp_path):
-    first = on_two_ranks("raw_ddp.py", "--steps", 32, "--output", tmp_path)
-    assert steps_shown(first) == ["10/32", "20/32", "30/32", "32/32"]
-    logged = read_scalars(tmp_path)
-    assert logged["val/perplexity"] == [(20, pytest.approx(exp(logged["val/loss"][0][1]), rel=1e-5))]
-    assert logged["val/domain/ones"] == logged["val/loss"]
-    for (_, loss), (_, ones), (_, twos) in zip(*map(logged.get, ("loss", "domain/ones", "domain/twos")), strict=True):
-        assert min(ones, twos) < loss < max(ones, twos)
-    # A step has 64 samples, with 8.5 targets each on average.
-    assert logged["tokens_seen"][-1] == (32, pytest.approx(32 * 64 * 8.5, rel=0.05))
+def pretrained_on_one_process(steps, bad_step=7):
+    """What the example must log, from its model and its data in plain torch."""
+    example, series, interval = runpy.run_path(str(EXAMPLES / "pretraining.py")), defaultdict(list), []
+    torch.manual_seed(0)
+    model = example["Model"]()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
-    # It goes on from step 25, in the middle of an interval.
-    second = on_two_ranks("raw_ddp.py", "--steps", 32, "--output", tmp_path)
-    lines = [re.findall(r"step \d+/32 \| grad_norm.*twos \S+", each.stderr) for each in (first, second)]
-    assert (len(lines[0]), lines[1]) == (4, lines[0][2:])
+    def scored(seeds):
+        inputs, labels, domains = zip(*map(example["ragged_text"], seeds), strict=True)
+        logits, labels = model.head(model.blocks(model.embedding(torch.cat(inputs)))), torch.cat(labels)
+        is_target, is_of_ones = labels != -100, torch.tensor([name == "ones" for names in domains for name in names])
+        losses = torch.nn.functional.cross_entropy(logits[is_target], labels[is_target], reduction="none")
+        return losses, logits[is_target].logsumexp(-1) ** 2, is_of_ones[:, None].expand_as(labels)[is_target]
+
+    for step in range(1, steps + 1):
+        if step != bad_step:
+            losses, z_losses, ones = scored([2 * step - 2, 2 * step - 1])
+            (losses + 1e-3 * z_losses).mean().backward()
+            interval.append((losses, z_losses, ones, torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)[None]))
+            optimizer.step()
+            optimizer.zero_grad()
+        values = {}
+        if step % 5 == 0:
+            losses, z_losses, ones, norms = map(torch.cat, zip(*interval, strict=True))
+            values = {"loss": losses.mean(), "z_loss": z_losses.mean(), "grad_norm": norms.max()}
+            for name, chosen in [("ones", ones), ("twos", ~ones)]:
+                values |= {f"loss_by/{name}": losses[chosen].mean(), f"tokens_by/{name}": chosen.sum()}
+            for name, block in model.blocks.named_children():
+                values[f"weight_norm/{name}"] = torch.nn.utils.get_total_norm(list(block.parameters()))
+            values["skipped_steps"], interval = torch.tensor(5 - len(interval)), []
+        if step % 10 == 0:
+            values["val/loss"] = scored(range(10**6, 10**6 + 3))[0].mean()
+        for name, value in values.items():
+            series[name].append((step, pytest.approx(value.item(), rel=1e-4)))
+    return series
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("first", "second"), [((2, 1), (3, 1)), ((4, 2), (2, 1))], ids=["fsdp", "tensor parallel"])
+def test_pretraining_logs_what_one_process_does_across_a_resume(tmp_path, first, second):
+    # The first run's last checkpoint is that of step 8, inside an interval that has a skipped step.
+    logged = defaultdict(list)
+    for (size, tensor_parallel), steps in [(first, 8), (second, 15)]:
+        options = "--steps", steps, "--tensor-parallel", tensor_parallel, "--output", tmp_path
+        python(*torchrun(size), EXAMPLES / "pretraining.py", *options, env=ON_CPU, deadline=600)
+        for name, points in read_scalars(tmp_path).items():
+            logged[name] += [point for point in points if point[0] != 8]
+        for events in tmp_path.glob("events.*"):
+            events.unlink()
+    for name in ("peak_memory", "speed/mfu", "speed/steps_per_second", "speed/tokens_per_second"):
+        assert [step for step, value in logged.pop(name) if value > 0] == [5, 10, 15]
+    assert logged == pretrained_on_one_process(15)
+
+
+def test_few_lines_of_the_pretraining_example_touch_this_package():
+    source = (EXAMPLES / "pretraining.py").read_text(encoding="utf-8")
+    assert len(re.findall(r"^.*\b(?:ddp_metrics|dm\.|reporter).*$", source, re.M)) <= 15
 
 
 @pytest.mark.sweep

@@ -170,6 +170,13 @@ class MetricCollection(torchmetrics.MetricCollection):
         known = {key: member.latest.value for key, member in self._members.items() if member.latest.value is not None}
         return flattened(self, known) if known else None
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """This rank's persistent states, which by default are none. To resume, use `GlobalState`."""
+        state = super().state_dict(*args, **kwargs)
+        if not args and kwargs.get("destination") is None and not kwargs.get("keep_vars"):
+            saved.warn_of_empty_state_dict(self, state, self._members.values())
+        return state
+
     def global_state_dict(self) -> dict[str, Any]:
         """The members' states over all ranks, as a plain dict that can be loaded at any world size."""
         return {**saved.header(_SAVED_CLASS), "members": saved.save(member_set_of(self))}

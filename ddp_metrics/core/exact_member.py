@@ -129,6 +129,10 @@ class ExactMember(Member):
             self._loaded_alone_at = None
             self.set_unsynced(None)
 
+    @property
+    def holds_data(self) -> bool:
+        return self.metric.update_called or self.states.holds_restored_data
+
     def snapshot(self) -> Snapshot:
         return self.with_attributes_now(self.states.snapshot(), self.states.log.count if not is_compiling() else 0)
 

@@ -48,6 +48,7 @@ class Member(ABC):
     # Reporting.
     spans_reports = False
     """Whether it spans reports and epochs, and so is not reset with them."""
+    skips_nonfinite = False
     counts_an_interval = False
     """Whether its state `count` is the weight of all updates since the last reset."""
     data_in: Callable[[Snapshot], Any] | None = None
@@ -167,6 +168,11 @@ class Member(ABC):
             self.metric.reset()
 
     # Saving.
+
+    @property
+    def holds_data(self) -> bool:
+        """Whether it has been updated or loaded on this rank since its last reset."""
+        return self.metric.update_called
 
     @property
     def saved_shape(self) -> dict[str, Any]:

@@ -332,6 +332,19 @@ class Pending:
                 found[key] = map_tensors(data_in(snapshot), Tensor.tolist)
         return found
 
+    def skipped_values(self) -> dict[str, float]:
+        """After `values`: how many NaN and inf each member with ``nonfinite="skip"`` has left out."""
+        counts = {
+            key: means.values()["nonfinite"][row]
+            for keys, means in self._means
+            for row, key in enumerate(keys)
+            if self._members[key].skips_nonfinite
+        }
+        for key, snapshot in self._snapshots.items():
+            if self._members[key].skips_nonfinite:
+                counts[key] = snapshot.values()["nonfinite"].sum()
+        return {key: float(count) for key, count in counts.items()}
+
     def _evaluated(self, key: str) -> Any:
         try:
             return self._members[key].evaluate(self._snapshots[key])

@@ -1,8 +1,9 @@
 """The format of `global_state_dict`. It is a promise to users: see docs/saved-format.md before changing it."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ VERSION: Final = 1
 # No state can have this name.
 _ATTRIBUTES: Final = ".attributes"
 _PLAIN: Final = (Tensor, int, float, str, type(None))
+# By id, since metrics overload `==`.
+_WARNED: Final[WeakValueDictionary[int, Any]] = WeakValueDictionary()
 
 Load = Callable[[], None]
 
@@ -44,15 +47,19 @@ def check_header(state: object, kind: str, version: int = VERSION) -> None:
         raise error(f"The state was saved by {state.get('class')}, and cannot be loaded into {kind}.")
 
 
-def save(member_set: MemberSet) -> dict[str, dict[str, Any]]:
-    """Each member's dict. The key "" is that of a metric on its own."""
-    for key, member in member_set.members.items():
+def require_savable(members: Mapping[str, Member]) -> None:
+    for key, member in members.items():
         if obstacle := member.obstacle_to_saving:
             kind = type(member.metric).__name__
             raise ValueError(
                 f"{f'Member {key!r} ({kind})' if key else kind} {obstacle}, so it cannot be restored at another world "
                 "size. Keep it outside what you save."
             )
+
+
+def save(member_set: MemberSet) -> dict[str, dict[str, Any]]:
+    """Each member's dict. The key "" is that of a metric on its own."""
+    require_savable(member_set.members)
     attributes = {key: _attributes_set_by_update(member) for key, member in member_set.members.items()}
     snapshots = member_set.snapshots_to_save({key: part for key, part in attributes.items() if part is not None})
     return {key: _encoded(member, snapshots[key]) for key, member in member_set.members.items()}
@@ -91,6 +98,17 @@ def _encoded(member: Member, snapshot: Snapshot) -> dict[str, Any]:
 def _has_a_size(declared: torch.Size) -> bool:
     """A scalar or an empty default takes its shape from the data."""
     return len(declared) > 0 and declared.numel() > 0
+
+
+def warn_of_empty_state_dict(owner: Any, state_dict: Mapping[str, Any], members: Iterable[Member]) -> None:
+    """A checkpointer that is given a metric or a collection calls its `state_dict()`, and silently saves nothing."""
+    if not state_dict and id(owner) not in _WARNED and any(member.holds_data for member in members):
+        _WARNED[id(owner)] = owner
+        warnings.warn(
+            f"The `state_dict()` of this {type(owner).__name__} is empty, so a checkpoint of it would lose its data. "
+            "Give the checkpointer `ddp_metrics.GlobalState(metrics)` instead, or save `global_state_dict()` yourself.",
+            stacklevel=3,
+        )
 
 
 def _warn(message: str) -> None:

@@ -60,11 +60,12 @@ class WatchedCompute:
     torchmetrics leaves that attribute out of copies and pickles, so those are plain stock metrics.
     """
 
+    batches: list[dict[str, Any]] | None = None
+    """If this is a list, each call of the metric appends the states that it has worked out for its batch."""
+
     def __init__(self, metric: Metric) -> None:
         self._metric, self._found = metric, metric.compute
         update_wrapper(self, self._found)
-        self.batches: list[dict[str, Any]] | None = None
-        """If this is a list, each call of the metric appends the states that it has worked out for its batch."""
 
     @classmethod
     def of(cls, metric: Metric) -> "WatchedCompute":

@@ -14,6 +14,7 @@ from torchmetrics import Metric
 
 from ddp_metrics.core.exact_member import ATTRIBUTE, ExactMember
 from ddp_metrics.core.plots import with_all_keys, with_literal_legend
+from ddp_metrics.core.saved import warn_of_empty_state_dict
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -132,10 +133,12 @@ class MetricHooks(Metric):
             member.states.write(name, value)
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:  # type: ignore[override]
-        """This rank's persistent states, which by default are none. To resume, use `global_state_dict`."""
+        """This rank's persistent states, which by default are none. To resume, use `GlobalState`."""
         state = super().state_dict(destination, prefix, keep_vars)
         if any(self._persistent.values()) and (keys := self._exact_member.states.snapshot().keys) is not None:
             state[prefix + "keys"] = keys
+        if destination is None and not keep_vars:
+            warn_of_empty_state_dict(self, state, [self._exact_member])
         return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:

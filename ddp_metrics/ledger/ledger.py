@@ -145,10 +145,10 @@ class Ledger:
     def sheet(self) -> Sheet:
         return Sheet(dict.fromkeys(self._entries.values(), ()), [(row, _INTERVAL) for row in self._rows()])
 
-    def reduced(self, route: Route | None, title: str) -> Sheet:
+    def reduced(self, route: Route | None, title: str, advice: str = "") -> Sheet:
         """The sheet of all ranks, for a caller that may wait for them. Every rank must call it."""
         sheet = self.sheet()
-        reduce_now([sheet.snapshot], SyncSettings(route, Agenda(title), check_ranks=True))
+        reduce_now([sheet.snapshot], SyncSettings(route, Agenda(title, advice=advice), check_ranks=True))
         return sheet
 
     def values_in(self, sheet: Sheet, route: Route | None, *, may_wait: bool) -> LoggedValues:
@@ -196,7 +196,9 @@ class Ledger:
             if not isinstance(name, str) or reduction_of(reduction) != reduction or not isinstance(group, str | None):
                 raise ValueError(f"The saved key {name!r} has the reduction {reduction!r} and the group {group!r}.")
             entry = self._entries.get(name) or self._new_entry(name, reduction, needs_transform=needs_transform)
-            self._row(entry, group).restore(_INTERVAL, Sums(*sums))
+            # A name that this run logs in another way starts empty.
+            if entry.reduction == reduction:
+                self._row(entry, group).restore(_INTERVAL, Sums(*sums))
 
     def __getstate__(self) -> dict[str, Any]:
         transforms: dict[str, Callable[[Tensor], Any] | None] = {

@@ -14,6 +14,8 @@ from operator import attrgetter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
+from torch import Tensor
+
 from ddp_metrics.patching import replaced
 
 # Whichever is imported last takes over the logger of the other's messages.
@@ -86,6 +88,16 @@ OF_THE_MIXIN: Final[Internals] = {
         f"{loop}._evaluation_step": ("batch", "batch_idx", "dataloader_idx", "dataloader_iter")
         for loop in EVALUATION_LOOPS
     },
+}
+BEFORE_TRAINING_BATCHES: Final = "_load_combined_loader_states"
+"""The method that the fit loop calls once it has combined its loaders, and before it asks for their length."""
+OF_LOCKSTEP: Final[Internals] = {
+    f"fit_loop.{BEFORE_TRAINING_BATCHES}": (),
+    "fit_loop._combined_loader_states_to_load": None,
+    **{f"{loop}.reset": () for loop in EVALUATION_LOOPS},
+    **dict.fromkeys(
+        f"{loop}.{name}" for loop in ("fit_loop", *EVALUATION_LOOPS) for name in ("_combined_loader", "_data_fetcher")
+    ),
 }
 LOG_DEFAULTS: Final = {
     **{"prog_bar": False, "logger": None, "on_step": None, "on_epoch": None, "reduce_fx": "mean"},
@@ -278,6 +290,30 @@ def diverted(module: Any, take: Callable[..., None], *, converts: bool) -> Itera
         yield
 
 
+@contextmanager
+def records_unchanged(trainer: Any, synced_on_step: Callable[[str], None]) -> Iterator[None]:
+    """Inside the block, what Lightning's own `self.log` is given counts for nothing.
+
+    The calls still run, since each may be a collective or make one due. `synced_on_step` is told the name of each value
+    that has reached the other ranks that way.
+    """
+    results = trainer._results
+    found = results.log
+
+    def log(hook: str, name: str, value: Any, **options: Any) -> None:
+        before = {key: (entry.metric_state, entry._forward_cache) for key, entry in results.items()}
+        found(hook, name, value, **options)
+        if is_synced := isinstance(value, Tensor) and options["on_step"] and options["sync_dist"]:
+            synced_on_step(name)
+        for key, entry in results.items():
+            states, step_value = before.get(key, (entry._defaults, None))
+            vars(entry).update({field: state.to(entry.device, copy=True) for field, state in states.items()})
+            entry._forward_cache = entry._forward_cache if is_synced else step_value
+
+    with replaced(results, "log", log):
+        yield
+
+
 def rehearse(module: Any, calls: list[tuple[str, Any, dict[str, Any]]]) -> None:
     """Raise whatever Lightning's own `self.log` would for these names, values and options. It records nothing."""
     results = module._trainer._results
@@ -310,6 +346,34 @@ def misconfiguration(trainer: Trainer, message: str) -> Exception:
 def batch_size_functions(trainer: Trainer) -> tuple[Callable[[Any], int], Callable[[Any], Iterator[int | None]]]:
     """Lightning's way to infer a batch's size, which may warn or raise; and the sizes that it looks at."""
     return _part(trainer, "utilities.data", "extract_batch_size"), _part(trainer, *_BATCH_SIZES)
+
+
+def evaluation_loops(trainer: Trainer) -> list[Any]:
+    return [attrgetter(path)(trainer) for path in EVALUATION_LOOPS]
+
+
+def running_evaluation_loop(trainer: Any) -> Any:
+    return trainer._evaluation_loop
+
+
+def combined_loader_of(loop: Any) -> Any:
+    return loop._combined_loader
+
+
+def batches_read_ahead(loop: Any) -> int:
+    """Lightning reads one ahead where there is no length, to know which is the last."""
+    return len(loop._data_fetcher.batches)
+
+
+def has_loader_states_to_load(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._combined_loader_states_to_load)
+
+
+def communicates_in_evaluation(trainer: Trainer) -> bool:
+    """Only plain DDP lets each rank run its own number of forward passes."""
+    strategies = _package_of(trainer).strategies
+    is_ddp = isinstance(trainer.strategy, strategies.DDPStrategy)
+    return not is_ddp or isinstance(trainer.strategy, strategies.DeepSpeedStrategy)
 
 
 def flat_loaders(loaders: Any) -> list[Any]:

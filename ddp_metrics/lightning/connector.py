@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
 from math import inf
-from operator import attrgetter
 from typing import Any, Final, Protocol
 
 from ddp_metrics.lightning import compat
@@ -276,7 +275,7 @@ def connect_the_mixin(trainer: Any, user: str) -> None:
     wrap(trainer._checkpoint_connector, "restore_loops", connector.restore_loops)
     for loop in (trainer.fit_loop, trainer.validate_loop, trainer.test_loop):
         wrap(loop, "run", connector.run_loop)
-    for loop in (attrgetter(path)(trainer) for path in compat.EVALUATION_LOOPS):
+    for loop in compat.evaluation_loops(trainer):
         wrap(loop, "reset", partial(connector.reset_evaluation, loop))
         wrap(loop, "_evaluation_step", partial(connector.evaluation_step, loop))
         wrap(loop, "on_run_end", partial(preceded_by, partial(connector.end_evaluation, loop)))

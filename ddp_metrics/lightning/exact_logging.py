@@ -15,6 +15,7 @@ from ddp_metrics.inputs import Value
 from ddp_metrics.lightning import compat, other_logs
 from ddp_metrics.lightning.coordinator import coordinator_of
 from ddp_metrics.lightning.log_call import GivenCall, add_number, checked_prog_bar, first_call, path_of
+from ddp_metrics.training.global_mean import USAGE
 
 if TYPE_CHECKING:
     from ddp_metrics.lightning.compat import LightningModule as _Module
@@ -128,7 +129,7 @@ class ExactLogging(_Module):
                     # The other ranks could not find it. Lightning computes it on each, which is exact on epoch.
                     return other_logs.leave_to_lightning(self, super().log, given)
                 logged = first_call(loop_log, str(hook), given)
-            if coordinator.repeats.is_muted:
+            if USAGE.is_in_a_repeat:
                 pass
             elif is_metric:
                 logged.add(loop_log.step)

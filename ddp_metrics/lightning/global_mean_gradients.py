@@ -48,7 +48,7 @@ class GlobalMeanGradients(Callback):
                 "`count(batch)` returned a tuple, but GlobalMeanGradients is for a loss with one denominator. Remove "
                 "it, and return a sum of `global_mean` terms from `training_step`."
             )
-        self._batch_count = total_count([count])
+        self._batch_count = total_count([0 if USAGE.is_in_a_repeat else count])
         self._step_at_batch_start = trainer.global_step
         USAGE.has_corrected_a_loss = False
 

@@ -3,7 +3,7 @@
 from inspect import signature
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +21,8 @@ from ddp_metrics.lightning.module_metrics import held_metrics
 from ddp_metrics.sync.groups import global_ranks_of
 from ddp_metrics.training.padding import size_and_real
 from ddp_metrics.warn_once import WarnOnce, warn_on_main
+
+_EVALUATION_ENDS: Final = ("on_validation_epoch_end", "on_test_epoch_end")
 
 
 class GivenCall(NamedTuple):
@@ -116,6 +118,9 @@ def first_call(loop_log: LoopLog, hook: str, given: GivenCall) -> Logged:
         other.clear()
     logged = loop_log.entry_for(key)
     logged.key = key
+    is_weighed = given.weight is not None or call.batch_size is not None
+    if hook in _EVALUATION_ENDS and (key.reduction == "sum" or (key.reduction == "mean" and is_weighed)):
+        _warn_if_it_may_hold_a_repeat(loop_log, name)
     if isinstance(value, Tensor) and given.weight is None:
         _warn_if_returned_by_a_metric(loop_log, key, value)
     if isinstance(logged, LoggedMetric):
@@ -130,6 +135,15 @@ def first_call(loop_log: LoopLog, hook: str, given: GivenCall) -> Logged:
                 "later. Log it on epoch, build it with `dist_sync_on_step=True`, or put it on `ExactMetric`."
             )
     return logged
+
+
+def _warn_if_it_may_hold_a_repeat(loop_log: LoopLog, name: str) -> None:
+    if compat.listener_of(loop_log.trainer).repeats.has_a_batch_of_only_a_repeat:
+        loop_log.warn_once(
+            ("own list", name),
+            f"If {name!r} comes from a list or a counter of your own, it counts a sample twice: some ranks end on a "
+            "batch of only a sample that the sampler repeats. Log it in the step, or use `ddp_metrics.gather_samples`.",
+        )
 
 
 def _warn_if_returned_by_a_metric(loop_log: LoopLog, key: Key, value: Any) -> None:

@@ -187,8 +187,8 @@ class LoopLog:
             self.warn_once(
                 ("own means", logged.name),
                 f"The ranks log different values as {logged.name!r} in `{logged.key.hook}`, so it is a mean of their "
-                "means, which one process would not have computed. Log each batch's value in the step instead, pass "
-                "`weight=`, or compute it from all samples with `ddp_metrics.gather_samples`.",
+                "means, which one process would not have computed. Log each batch's value in the step instead, or "
+                "compute it from all samples with `ddp_metrics.gather_samples`.",
             )
         if found.has_batches:
             batches, self._batches = self._batches, EvaluationSteps()

@@ -1,14 +1,13 @@
 """Finds a module's metrics."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, Final
 
 from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
-from ddp_metrics.core import torchmetrics_internals as internals
 from ddp_metrics.core.adapters import member_for
 from ddp_metrics.core.exact_member import exact_member_of
 from ddp_metrics.core.member import Member
@@ -36,11 +35,11 @@ def shared_members(module: Module, world_size: int) -> dict[str, Member]:
 
 
 def held_metrics(trainer: Trainer) -> dict[str, Metric]:
-    """Every metric that the module or a callback holds, also in plain lists and dicts, by a path that leads to it."""
+    """Every metric that the module or a callback holds, also in lists, dicts and helpers, by a path to it."""
     found: dict[str, Metric] = {}
     seen: set[int] = set()
 
-    def search(path: str, holder: Any) -> None:
+    def search(path: str, holder: Any, *, is_in_a_helper: bool = False) -> None:
         if id(holder) in seen:
             return
         seen.add(id(holder))
@@ -50,8 +49,10 @@ def held_metrics(trainer: Trainer) -> dict[str, Metric]:
         for count, (step, part) in enumerate(_parts_of(holder)):
             if count == _MOST_TO_SEARCH and len(found) == before and not isinstance(holder, Module):
                 break
-            if isinstance(part, (Module, list, tuple, dict)):
-                search(f"{path}{step}".removeprefix("."), part)
+            # A helper's own helpers are left alone, since those may lead to anything in the process.
+            is_helper = not isinstance(part, (Module, list, tuple, dict))
+            if not is_helper or (not is_in_a_helper and _may_be_a_helper(part)):
+                search(f"{path}{step}".removeprefix("."), part, is_in_a_helper=is_in_a_helper or is_helper)
 
     # Submodules come first, so that a metric goes by the path that torch gives it.
     for path, metric in trainer.lightning_module.named_modules():
@@ -73,36 +74,15 @@ def _parts_of(holder: Any) -> Iterable[tuple[str, Any]]:
         return [(f".{name}", part) for name, part in (*holder.named_children(), *plain) if name not in _OF_ANY_MODULE]
     if isinstance(holder, dict):
         return ((f"[{key!r}]", part) for key, part in holder.items())
-    return ((f"[{index}]", part) for index, part in enumerate(holder)) if isinstance(holder, (list, tuple)) else ()
+    if isinstance(holder, (list, tuple)):
+        return ((f"[{index}]", part) for index, part in enumerate(holder))
+    return [(f".{name}", part) for name, part in vars(holder).items()] if _may_be_a_helper(holder) else ()
+
+
+def _may_be_a_helper(given: object) -> bool:
+    is_plain_object = type(given).__dictoffset__ != 0 and not isinstance(given, (Tensor, type, ModuleType))
+    return is_plain_object and not compat.is_trainer(given)
 
 
 def stock_metrics(trainer: Trainer) -> dict[str, Metric]:
     return {path: metric for path, metric in held_metrics(trainer).items() if exact_member_of(metric) is None}
-
-
-@contextmanager
-def metrics_unchanged_afterwards(trainer: Trainer) -> Iterator[None]:
-    """Whatever the block adds to the metrics of the module and of the callbacks is discarded."""
-    metrics = list(held_metrics(trainer).values())
-    stock = [metric for metric in metrics if exact_member_of(metric) is None]
-    with ExitStack() as restore:
-        restore.enter_context(internals.unchanged_afterwards(stock))
-        for metric in stock:
-            # An update may work in place, so it gets copies.
-            vars(metric).update(
-                {name: state.clone() for name, state in metric.metric_state.items() if isinstance(state, Tensor)}
-            )
-        for member in filter(None, map(exact_member_of, metrics)):
-            restore.enter_context(member.states.restored_afterwards())
-        caches = [internals.cached_result(metric) for metric in stock]
-        yield
-        touched = [
-            metric for metric, old in zip(stock, caches, strict=True) if internals.cached_result(metric) is not old
-        ]
-    # On the other ranks, the same batch has made these results out of date.
-    for metric in touched:
-        internals.forget_cached_result(metric)
-    known = set(map(id, metrics))
-    for metric in held_metrics(trainer).values():
-        if id(metric) not in known:
-            metric.reset()

@@ -56,6 +56,8 @@ def _speed_fields(report: Report, total: int | None) -> list[str]:
         fields.append(f"{tqdm.format_sizeof(pace)} steps/s" if pace >= 1 else f"{1 / pace:.1f} s/step")
     if report.tokens_per_second is not None:
         fields.append(f"{tqdm.format_sizeof(report.tokens_per_second)} tokens/s")
+    if report.mfu is not None:
+        fields.append(f"{report.mfu:.1%} MFU")
     if pace and total is not None and report.step <= total:
         fields.append(f"{tqdm.format_interval((total - report.step) / pace)} left")
     return fields

@@ -1,10 +1,10 @@
 """Cuts a run into intervals of steps, and reduces each while training goes on."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from time import monotonic, perf_counter
+from time import monotonic
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -20,12 +20,14 @@ from ddp_metrics.kernels.devices import CPU, stacked
 from ddp_metrics.ledger.ledger import Ledger
 from ddp_metrics.reporting.readings import Logged, PendingReading, Reading, ReportedMetrics
 from ddp_metrics.reporting.report import Report
+from ddp_metrics.reporting.stopwatch import Stopwatch
 from ddp_metrics.state.keyed_part import Roster
 from ddp_metrics.state.parts import Declared, NumberPart
 from ddp_metrics.sync.collectives import warm_up
-from ddp_metrics.sync.groups import global_rank, ranks_of
+from ddp_metrics.sync.groups import global_rank, rank_and_size, ranks_of
+from ddp_metrics.sync.payload import Route
 from ddp_metrics.sync.rank_check import Agenda, leave
-from ddp_metrics.sync.waiting import poll
+from ddp_metrics.sync.waiting import log, poll
 from ddp_metrics.warn_once import WarnOnce
 
 # A rank that is this many reports ahead of its peers waits, rather than queue up collectives without end.
@@ -41,6 +43,7 @@ class _InFlight(NamedTuple):
     step: int
     steps: int
     seconds: float
+    restored_tokens: float
 
 
 class TokenCounter:
@@ -79,7 +82,14 @@ class Intervals:
         self.ledger: Ledger | None = None
         """Logged values to report beside the metrics."""
         self._logged: Logged | None = None
-        self._every, self.opened_at, self._opened_when = every, start, perf_counter()
+        self.stopwatch = Stopwatch()
+        self._every, self.opened_at, self._opened_when = every, start, self.stopwatch.now()
+        self.flops: tuple[float, float] | None = None
+        """Those of one token, and the most that one device does in a second."""
+        self.holds_restored_steps = False
+        """Whether the open interval has steps from before a resume, which took none of its time."""
+        self._restored_tokens = 0.0
+        self._skipped_so_far: dict[str, float] = {}
         self._token_source = None if tokens is None else self._member_that_counts(tokens)
         self._logged_tokens = tokens if self._token_source is None else None
         self._token_counter: TokenCounter | None = None
@@ -131,20 +141,27 @@ class Intervals:
         """What has been counted so far, as before a resume, took none of the time to come."""
         if self._token_source is not None and (member := exact_member_of(self._token_source)) is not None:
             self._token_counter = TokenCounter(member)
-        self._opened_when = perf_counter()
+        self._opened_when = self.stopwatch.now()
 
     def stop_clock(self) -> None:
         if self._token_counter is not None:
             self._token_counter.stop()
             self._token_counter = None
 
-    @contextmanager
-    def clock_stopped(self) -> Iterator[None]:
-        elapsed = perf_counter() - self._opened_when
-        try:
-            yield
-        finally:
-            self._opened_when = perf_counter() - elapsed
+    def route_of_ledger(self) -> Route | None:
+        return route_through(None, None) if self._logged is None else self._logged.route()
+
+    def resume_at(self, step: int, *, is_inside_an_interval: bool, logged_counts: Mapping[str, float]) -> None:
+        """The metrics and the ledger have just been loaded, the latter with these weights."""
+        self.opened_at, self.holds_restored_steps, self._may_hold_an_ended_interval = step, is_inside_an_interval, False
+        self._restored_tokens = logged_counts.get(self._logged_tokens or "", 0.0)
+        if self._logged is not None:
+            self.stop_clock()
+            self.start_clock()
+
+    def end_run(self) -> None:
+        self.stop_clock()
+        self._logged = None
 
     def discard(self) -> None:
         """Reset all but the running metrics."""
@@ -163,8 +180,9 @@ class Intervals:
         self.discard()
         opened_when = self._opened_when
         self.start_clock()
-        self._in_flight.append(_InFlight(reading, tokens, step, step - self.opened_at, self._opened_when - opened_when))
-        self.opened_at = step
+        steps, seconds = step - self.opened_at, self._opened_when - opened_when
+        self._in_flight.append(_InFlight(reading, tokens, step, steps, seconds, self._restored_tokens))
+        self.opened_at, self.holds_restored_steps, self._restored_tokens = step, False, 0.0
 
     def finished(self, wait_through: float = -1) -> Iterator[tuple[Report, Reading]]:
         """The reports that are ready, oldest first. It waits for those up to the step `wait_through`."""
@@ -172,11 +190,11 @@ class Intervals:
         while queue and (queue[0].step <= wait_through or len(queue) > MAX_IN_FLIGHT or _is_done(queue[0])):
             ended = queue.popleft()
             reading = ended.reading.read(self.warn)
-            if ended.steps:
+            if ended.steps and ended.seconds:
                 tokens = self._tokens_in(ended, reading)
                 speeds = ended.steps / ended.seconds, None if tokens is None else tokens / ended.seconds
                 yield self.report_of(reading, ended.step, *speeds), reading
-            elif reading.has_new_data:
+            elif ended.steps or reading.has_new_data:
                 yield self.report_of(reading, ended.step), reading
 
     def _tokens_in(self, ended: _InFlight, reading: Reading) -> float | None:
@@ -189,7 +207,7 @@ class Intervals:
                 f"`tokens` names {name!r}, which is none of the metrics {list(self.members)!r:.200} and has not been "
                 "logged as a mean. So the report has no tokens per second.",
             )
-        return None if name is None else reading.logged_counts.get(name)
+        return reading.logged_counts[name] - ended.restored_tokens if name in reading.logged_counts else None
 
     def report_of(self, reading: Reading, step: int, pace: float | None = None, tokens: float | None = None) -> Report:
         if not reading.has_any_data:
@@ -199,13 +217,28 @@ class Intervals:
                 "metrics before each step is counted. If only some ranks have data, as the last stage of a pipeline "
                 "does, the metrics' `process_group` must span those and rank 0.",
             )
+        self._warn_of_skipped_values(reading, step)
+        mfu = None
+        if self.flops is not None and tokens is not None:
+            mfu = tokens * self.flops[0] / (self.flops[1] * rank_and_size(None)[1])
         return Report(
             step=step,
             values=reading.values,
             is_main=global_rank() == 0,
             steps_per_second=pace,
             tokens_per_second=tokens,
+            mfu=mfu,
         )
+
+    def _warn_of_skipped_values(self, reading: Reading, step: int) -> None:
+        # A running metric's count covers earlier reports too.
+        new = {name: count - self._skipped_so_far.get(name, 0) for name, count in reading.skipped.items()}
+        if reading.skipped:
+            running = {name for name, member in self.metrics.members_by_full_name.items() if member.spans_reports}
+            self._skipped_so_far.update({name: count for name, count in reading.skipped.items() if name in running})
+        listed = ", ".join(f"{count:.0f} from {name!r}" for name, count in new.items() if count > 0)
+        if listed and global_rank() == 0:
+            log.warning("The report at step %d leaves out NaN or infinite values: %s.", step, listed)
 
     def wait_briefly(self) -> None:
         """Give the reports that have been started a moment to arrive. It starts no collective."""

@@ -42,6 +42,8 @@ class Reading(NamedTuple):
     has_any_data: bool
     logged_counts: dict[str, float]
     """The weight of each logged mean."""
+    skipped: dict[str, float]
+    """By member's name, how many non-finite values it has left out."""
 
 
 class ReportedMetrics:
@@ -163,6 +165,7 @@ class PendingReading:
         with self.pending.beside_training():
             results = {key: map_tensors(value, Tensor.tolist) for key, value in self.pending.values().items()}
             data = self.pending.which_have_data()
+            skipped = {self._metrics.name_of(key): count for key, count in self.pending.skipped_values().items()}
             logged = None
             if self._logged is not None:
                 ledger, sheet, route = self._logged
@@ -200,6 +203,7 @@ class PendingReading:
             has_logged or any(not self._members[key].spans_reports for key in busy),
             has_logged or bool(busy),
             {} if logged is None else logged.counts,
+            skipped,
         )
 
     def _add_member(

@@ -20,6 +20,7 @@ class Report:
         is_main: Whether this is global rank 0.
         steps_per_second: The speed since the last report.
         tokens_per_second: The same over all ranks, if the `Reporter` was told which member counts tokens.
+        mfu: The share of the devices' peak FLOP/s that the model used, if the `Reporter` was told both figures.
 
     >>> Report(step=50, values={"loss": 2.5}, is_main=True).values["loss"]
     2.5
@@ -31,6 +32,7 @@ class Report:
     is_main: bool
     steps_per_second: float | None = None
     tokens_per_second: float | None = None
+    mfu: float | None = None
 
 
 def flat_values(results: Mapping[str, object]) -> dict[str, float]:

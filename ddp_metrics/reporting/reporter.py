@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from math import inf
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Final
 
 from torch import Tensor
@@ -23,7 +24,7 @@ from ddp_metrics.reporting.readings import Logged, PendingReading, Reading, Repo
 from ddp_metrics.reporting.report import Report
 from ddp_metrics.reporting.wildcards import checked_wildcards, matching
 from ddp_metrics.sync.errors import SyncError
-from ddp_metrics.sync.groups import global_rank, rank_and_size
+from ddp_metrics.sync.groups import global_rank, is_distributed, rank_and_size
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # `on_report` runs a fixed number of steps after its report, not whenever the result arrives. That way all ranks run it
 # at the same step, and it may stop the run or save a checkpoint.
 MAX_LAG: Final = 10
+_SPEEDS: Final = ("steps_per_second", "tokens_per_second", "mfu")
 
 
 class Reporter:
@@ -50,6 +52,10 @@ class Reporter:
             rank 0's gets each report as soon as it is there.
         on_report: Called with each `Report`, on every rank at the same step, at most `every` or 10 steps after it.
         show: Wildcards that choose the values in the line, and their order. By default it has all, the scalars first.
+        log_speed: Whether the writer also gets `speed/steps_per_second` and, given `tokens`, `speed/tokens_per_second`.
+        flops_per_token: The model's FLOPs for one token, forward and backward. It needs `tokens` and `peak_flops`, and
+            adds the model FLOPs utilization to the line, to each `Report`, and with the speeds to the writer.
+        peak_flops: The most FLOPs that one device does in a second.
 
     >>> with Reporter(every=2, on_report=lambda report: print(report.step, report.values)) as reporter:
     ...     for loss in (1.0, 3.0, 4.0):
@@ -70,6 +76,9 @@ class Reporter:
         writer: Any = None,
         on_report: Callable[[Report], object] | None = None,
         show: str | Sequence[str] | None = None,
+        log_speed: bool = False,
+        flops_per_token: float | None = None,
+        peak_flops: float | None = None,
     ) -> None:
         every = whole_number(every, "every", least=1)
         self._total = None if total is None else whole_number(total, "total", least=0)
@@ -79,7 +88,13 @@ class Reporter:
         if on_report is not None and not callable(on_report):
             raise TypeError(f"`on_report` must be a function or None, got {describe(on_report)}.")
         self._patterns = None if show is None else checked_wildcards(show, "show")
+        if not isinstance(log_speed, bool):
+            raise TypeError(f"`log_speed` must be True or False, got {describe(log_speed)}.")
         self._intervals = Intervals(metrics, every, self._step, tokens)
+        self._intervals.flops = _checked_flops(flops_per_token, peak_flops, tokens)
+        self._logs_speed = log_speed or self._intervals.flops is not None
+        self._was_loaded_alone = False
+        """Whether it was loaded with no process group, so that every process took the logged sums."""
         self._ledger = self._intervals.ledger = Ledger(self._intervals.metrics)
         """Where `log` goes: training's ledger, or that of the evaluation under way."""
         self._writer, self._on_report, self._lag = writer, on_report, min(every, MAX_LAG)
@@ -91,13 +106,16 @@ class Reporter:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Earlier releases pickled one without these.
-        vars(self).update({"_patterns": None, "_unwritten": deque(), **state})
+        vars(self).update(
+            {"_patterns": None, "_unwritten": deque(), "_logs_speed": False, "_was_loaded_alone": False, **state}
+        )
         if "_ledger" not in state:
             self._ledger = self._intervals.ledger = Ledger(self._intervals.metrics)
 
     def __enter__(self) -> Self:
         if self._is_open:
             raise RuntimeError("This Reporter is already in use by another `with` block.")
+        self._claim_loaded_sums()
         self._intervals.warm_up()
         self._intervals.close_restored()
         self._is_open = True
@@ -105,6 +123,12 @@ class Reporter:
             self._terminal = TerminalLine(self._step, self._total)
         self._intervals.start_clock()
         return self
+
+    def _claim_loaded_sums(self) -> None:
+        if self._was_loaded_alone and is_distributed():
+            self._was_loaded_alone = False
+            if global_rank() != 0:
+                self._ledger.clear()
 
     def log(
         self,
@@ -153,6 +177,10 @@ class Reporter:
         else:
             self._step = number
 
+    def paused(self) -> AbstractContextManager[None]:
+        """A context whose time does not count towards the speed, as for saving a checkpoint."""
+        return self._intervals.stopwatch.paused()
+
     @contextmanager
     def evaluating(self, metrics: Metric | MetricCollection | None = None) -> Iterator[None]:
         """Stop the clock for an evaluation. At the block's end, report it at the current step.
@@ -179,7 +207,7 @@ class Reporter:
         self._check_apart_from_training(evaluated)
         # Or they would show only once the evaluation is over.
         self._show(wait_through=inf)
-        with intervals.clock_stopped():
+        with self.paused():
             # A clone of training's metrics holds whatever they had counted or loaded by then.
             reset = evaluated.collection.reset
             reset()
@@ -224,7 +252,7 @@ class Reporter:
     def __exit__(self, error_type: object, *_: object) -> None:
         try:
             if error_type is None:
-                if self._step > self._intervals.opened_at:
+                if self._step > self._intervals.opened_at or self._intervals.holds_restored_steps:
                     self._intervals.close(self._step)
                 elif late := self._ledger.keys_with_weight():
                     self._intervals.warn(
@@ -245,7 +273,7 @@ class Reporter:
                     self._show()
         finally:
             self._is_open, self._busy_at = False, 0
-            self._intervals.stop_clock()
+            self._intervals.end_run()
             if self._terminal is not None:
                 self._terminal.close()
                 self._terminal = None
@@ -295,12 +323,27 @@ class Reporter:
             log_line(line.fields)
         else:
             terminal.show(report.step, line)
+        values = reading.with_data
+        if self._logs_speed:
+            speeds = {f"speed/{name}": getattr(report, name) for name in _SPEEDS}
+            values = {**{name: speed for name, speed in speeds.items() if speed is not None}, **values}
         if hasattr(self._writer, "add_scalar"):
-            for name, value in reading.with_data.items():
+            for name, value in values.items():
                 self._writer.add_scalar(name, value, report.step)
-        elif self._writer is not None and reading.with_data:
-            self._writer(reading.with_data, report.step)
+        elif self._writer is not None and values:
+            self._writer(values, report.step)
 
     def _deliver(self, through: float) -> None:
         while self._on_report is not None and self._undelivered and self._undelivered[0].step <= through:
             self._on_report(self._undelivered.popleft())
+
+
+def _checked_flops(per_token: Any, peak: Any, tokens: str | None) -> tuple[float, float] | None:
+    if per_token is None and peak is None:
+        return None
+    if per_token is None or peak is None or tokens is None:
+        raise ValueError("The model FLOPs utilization needs all of `flops_per_token`, `peak_flops` and `tokens`.")
+    for name, flops in [("flops_per_token", per_token), ("peak_flops", peak)]:
+        if isinstance(flops, bool) or not isinstance(flops, Real) or not 0 < float(flops) < inf:
+            raise ValueError(f"`{name}` must be a positive number, got {describe(flops)}.")
+    return float(per_token), float(peak)

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +13,10 @@ from ddp_metrics.kernels import reference
 from ddp_metrics.kernels.devices import leading_device, widen
 from ddp_metrics.sync.collectives import sum_over_ranks
 from ddp_metrics.sync.errors import SyncError
-from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.sync.roll_call import RollCall
-from ddp_metrics.training.global_mean import reciprocal_or_zero
-from ddp_metrics.training.lockstep import UNKNOWN_LENGTH, Lockstep, iterator_of, length_of
+from ddp_metrics.training.global_mean import divisor_of_gradients, reciprocal_or_zero
+from ddp_metrics.training.lockstep import UNKNOWN_LENGTH, Steps, iterator_of, length_of
+from ddp_metrics.training.sharding import has_a_sharded_model
 
 
 class MicroBatch(NamedTuple):
@@ -44,11 +43,13 @@ def accumulation_windows(
     *,
     backward_divides: bool,
     process_group: Any = None,
+    summed_gradients: bool = False,
 ) -> Iterator[MicroBatch]:
     """Read `steps` batches ahead, count their targets on all ranks in one collective, and yield each with its scale.
 
     The last window may be short. At the first window that some rank lacks, every rank raises a `SyncError`: give it
-    `lockstep(batches)` where the ranks have unequal numbers of batches.
+    `lockstep(batches)` where the ranks have unequal numbers of batches. Under FSDP, a window that is merely shorter on
+    some ranks is an error too.
 
     Args:
         batches: Any iterable; it needs no length.
@@ -56,6 +57,7 @@ def accumulation_windows(
         count: Gives a batch's number of targets, or a tuple of numbers for a loss with several denominators.
         backward_divides: Whether the framework divides the loss by `steps`, as Accelerate and DeepSpeed do.
         process_group: The ranks that average their gradients; by default all.
+        summed_gradients: Whether the ranks' gradients are added up instead, as with a divide factor of 1 in FSDP2.
 
     >>> for batch, scale, is_last in accumulation_windows(["a", "bbb", "cc"], 2, len, backward_divides=False):
     ...     print(batch, scale.item(), is_last)
@@ -69,11 +71,13 @@ def accumulation_windows(
         raise TypeError(f"`backward_divides` must be True or False, got {describe(backward_divides)}.")
     # Not a generator itself, so that bad arguments raise here and not at the first batch.
     iterator = iterator_of(batches)
-    if isinstance(batches, Lockstep) and batches.process_group in (None, process_group):
-        windows = _windows(iterator, steps)
+    # The argument is checked now, while the group may come into being only before the first batch.
+    divisor_of_gradients(None, summed_gradients)
+    if isinstance(batches, Steps) and batches.process_group in (None, process_group):
+        windows = _windows((step for step in iterator), steps)
     else:
         windows = _windows_of_all_ranks(iterator, length_of(batches), steps, process_group)
-    return _scaled(windows, count, steps if backward_divides else 1, process_group)
+    return _scaled(windows, count, steps if backward_divides else 1, process_group, summed_gradients)
 
 
 def _windows(batches: Iterator[Any], steps: int) -> Iterator[deque[Any]]:
@@ -85,31 +89,35 @@ def _windows_of_all_ranks(batches: Iterator[Any], length: int, steps: int, group
     """The hosts meet before each window that the lengths do not vouch for, and at the end."""
     roll = RollCall("accumulation_windows()", group)
     lengths = roll.answers("at its start", length)
-    vouched_for = 0 if UNKNOWN_LENGTH in lengths else ceil(min(lengths) / steps)
+    vouched_for = 0 if UNKNOWN_LENGTH in lengths else (min(lengths) + (steps - 1) * (len(set(lengths)) == 1)) // steps
     number = 1
     for window in _windows(batches, steps):
         if number > vouched_for:
-            _require_alike(roll, number, has_window=True)
+            _require_alike(roll, number, len(window))
         yield window
         number += 1
-    _require_alike(roll, number, has_window=False)
+    _require_alike(roll, number, 0)
 
 
-def _require_alike(roll: RollCall, number: int, *, has_window: bool) -> None:
-    have_window = roll.answers(f"at window {number}", int(has_window))
-    if all(have_window):
+def _require_alike(roll: RollCall, number: int, size: int) -> None:
+    sizes = roll.answers(f"at window {number}", size)
+    if min(sizes) == max(sizes) > 0:
+        return
+    # Under DDP with `no_sync()`, only a window's last micro-batch holds a collective.
+    if min(sizes) > 0 and not any(roll.answers(f"at the uneven window {number}", int(has_a_sharded_model()))):
         return
     roll.leave()
-    if any(have_window):
+    if any(sizes):
+        found = f"only {min(sizes)} of {max(sizes)} batches" if min(sizes) else "no batch"
         raise SyncError(
-            f"`accumulation_windows` found no batch for window {number} on {roll.who_answered(have_window, 0)}, while "
-            "other ranks have more. Give it `ddp_metrics.lockstep(batches)`, which yields `(batch, is_real)` equally "
-            "often on every rank, and multiply each batch's count and loss by `is_real`."
+            f"`accumulation_windows` found {found} for window {number} on {roll.who_answered(sizes, min(sizes))}, "
+            "while other ranks have more. Give it `ddp_metrics.lockstep(batches)`, which yields `(batch, is_real)` "
+            "equally often on every rank, and multiply each batch's count and loss by `is_real`."
         )
 
 
 def _scaled(
-    windows: Iterator[deque[Any]], count: Callable[[Any], Any], divisor: int, group: Any
+    windows: Iterator[deque[Any]], count: Callable[[Any], Any], divisor: int, group: Any, summed_gradients: bool
 ) -> Iterator[MicroBatch]:
     for window in windows:
         counts = [count(batch) for batch in window]
@@ -120,7 +128,7 @@ def _scaled(
         terms = [total_count(term) for term in zip(*counts, strict=True)] if has_terms else [total_count(counts)]
         device = leading_device(terms)
         totals = sum_over_ranks(torch.stack([widen(term, device) for term in terms]), group, "accumulation_windows()")
-        scales = (reciprocal_or_zero(totals) * (rank_and_size(group)[1] * divisor)).unbind()
+        scales = (reciprocal_or_zero(totals) * (divisor_of_gradients(group, summed_gradients) * divisor)).unbind()
         while window:
             yield MicroBatch(window.popleft(), scales if has_terms else scales[0], not window)
 

@@ -16,7 +16,7 @@ from ddp_metrics.sync.groups import group_to_reduce_over, ranks_of
 from ddp_metrics.sync.parcels import Parcel
 from ddp_metrics.sync.rank_check import Agenda, agree, name_ranks
 from ddp_metrics.training import sample_columns
-from ddp_metrics.training.loaders import plain_loader, source_of_batches
+from ddp_metrics.training.loaders import plain_loader, real_steps, source_of_batches
 from ddp_metrics.training.padding import shard_of, size_and_real
 from ddp_metrics.training.replay import replayed
 from ddp_metrics.training.sample_columns import Column
@@ -103,11 +103,14 @@ def _share_of(outputs: Any, loader: Any, pad: Any) -> _Share:
         raise TypeError(f"`outputs` must be a list with an entry for each batch, got {describe(outputs)}.")
     if pad is not None and not isinstance(pad, (int, float, np.number)):
         raise TypeError(f"`pad` must be a number or None, got {describe(pad)}.")
+    if loader is not None:
+        loader = plain_loader(loader)
+        outputs = list(outputs)[: real_steps(loader, len(outputs))]
     entries = [sample_columns.columns_of(entry, f"outputs[{step}]") for step, entry in enumerate(outputs)]
     kinds = _kinds_in(entries[0]) if entries else {}
     sizes = [_size_of(entry, kinds, step) for step, entry in enumerate(entries)]
     real, indices, shard = sizes, None, None
-    if loader is not None and is_stream(loader := plain_loader(loader)):
+    if loader is not None and is_stream(loader):
         real = [*sizes[:-1], real_in_last_batch(loader, sizes)] if sizes else []
     elif loader is not None:
         (real, indices), shard = _real_samples(loader, sizes), shard_of(loader)
@@ -155,7 +158,7 @@ def _real_samples(loader: Any, sizes: list[int]) -> tuple[list[int], Tensor | No
         if rows not in (size, count):
             raise ValueError(
                 f"`outputs[{step}]` has {rows} rows, but that batch has {size} samples. A list counts as an item for "
-                "each sample, so put several outputs into a tuple or a dict."
+                "each sample, and a tuple as several outputs, so you may need `tuple(...)` or `list(...)` around one."
             )
     starts = list(accumulate((size for size, _ in batches), initial=0))
     indices = _indices(source, loader, chain.from_iterable, starts[-1])

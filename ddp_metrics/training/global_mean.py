@@ -5,7 +5,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from ddp_metrics.inputs import Operand, Value, weighted
+from ddp_metrics.inputs import Operand, Value, describe, weighted
 from ddp_metrics.kernels import reference
 from ddp_metrics.kernels.devices import leading_device, transfer, widen, widest_dtype
 from ddp_metrics.sync.collectives import sum_over_ranks
@@ -13,18 +13,20 @@ from ddp_metrics.sync.groups import rank_and_size
 
 
 class _Usage:
-    """GlobalMeanGradients clears and reads this, so as not to correct a loss twice.
-
-    It is a flag rather than a mark on the autograd graph, which compilation would hide.
-    """
+    """What the Lightning callbacks and `global_mean` tell each other."""
 
     has_corrected_a_loss = False
+    """So that GlobalMeanGradients does not correct it twice. Compilation would hide a mark on the autograd graph."""
+    is_in_a_repeat = False
+    """Whether the running batch is only there to keep the ranks in step."""
 
 
 USAGE: Final = _Usage()
 
 
-def global_mean(value: Value, weight: Value | None = None, *, process_group: Any = None) -> Tensor:
+def global_mean(
+    value: Value, weight: Value | None = None, *, process_group: Any = None, summed_gradients: bool = False
+) -> Tensor:
     """The weighted mean over all ranks, as a loss: once DDP or FSDP has averaged its gradients, they are that mean's.
 
     Every rank must call it equally often; see `lockstep`. It takes one collective, and is 0 if no rank has weight. The
@@ -35,6 +37,7 @@ def global_mean(value: Value, weight: Value | None = None, *, process_group: Any
         value: This rank's losses, or their mean.
         weight: A mask or weights for the losses, or the count that the mean was taken over. Left out, each weighs 1.
         process_group: The ranks that average their gradients; by default all.
+        summed_gradients: Whether the ranks' gradients are added up instead, as with a divide factor of 1 in FSDP2.
 
     >>> losses = torch.tensor([1.0, 3.0, float("nan")], requires_grad=True)
     >>> loss = global_mean(losses, torch.tensor([True, True, False]))
@@ -42,10 +45,10 @@ def global_mean(value: Value, weight: Value | None = None, *, process_group: Any
     >>> loss.item(), losses.grad.tolist()
     (2.0, [0.5, 0.5, 0.0])
     """
-    operands = weighted(value, weight)
+    operands, ranks = weighted(value, weight), divisor_of_gradients(process_group, summed_gradients)
     device = leading_device(operands)
     values, weights = torch.broadcast_tensors(*(_widen_in_graph(operand, device) for operand in operands))
-    weights = reference.valid_amounts(weights)
+    weights = torch.zeros_like(weights) if USAGE.is_in_a_repeat else reference.valid_amounts(weights)
     local_sum, local_count = (torch.where(weights > 0, values, 0.0) * weights).sum(), weights.sum()
 
     totals = sum_over_ranks(torch.stack([local_sum, local_count]), process_group, "global_mean()")
@@ -53,12 +56,19 @@ def global_mean(value: Value, weight: Value | None = None, *, process_group: Any
     share = reciprocal_or_zero(count)
     mean = torch.where(count == 0, 0.0, total / count)
     # This rank's term in the derivative of total / count, times the number of ranks that will be averaged over.
-    surrogate = (local_sum - mean * local_count) * share * rank_and_size(process_group)[1]
+    surrogate = (local_sum - mean * local_count) * share * ranks
     if surrogate.requires_grad:
         USAGE.has_corrected_a_loss = True
     is_double = isinstance(operands[0], Tensor) and operands[0].dtype is torch.float64
     loss: Tensor = _WithGradientOf.apply(mean, surrogate)  # type: ignore[no-untyped-call]
     return loss if is_double else loss.float()
+
+
+def divisor_of_gradients(group: Any, summed_gradients: object) -> int:
+    """What the framework will divide the sum of the ranks' gradients by."""
+    if not isinstance(summed_gradients, bool):
+        raise TypeError(f"`summed_gradients` must be True or False, got {describe(summed_gradients)}.")
+    return 1 if summed_gradients else rank_and_size(group)[1]
 
 
 def reciprocal_or_zero(count: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """Recognises the loaders and samplers of Accelerate, Lightning and Fabric, without importing those."""
 
-from typing import Any
+from typing import Any, Final
 
 from torch.utils.data import BatchSampler, DataLoader
 
 from ddp_metrics.inputs import describe
+
+_FILLED_PASS: Final = "_ddp_metrics_filled_pass"
 
 
 class UnknownPadding(ValueError):
@@ -37,3 +39,15 @@ def source_of_batches(loader: DataLoader[Any]) -> Any:
     if is_defined_by(loader.batch_sampler, "lightning", "_IndexBatchSamplerWrapper"):
         return vars(loader.batch_sampler)["_batch_sampler"]
     return loader.batch_sampler
+
+
+def note_filled_pass(loader: Any, real: int, steps: int) -> None:
+    """Record that this pass has had that many steps, of which all after the `real` ones repeated a batch."""
+    if isinstance(loader, DataLoader):
+        vars(loader)[_FILLED_PASS] = real, steps
+
+
+def real_steps(loader: DataLoader[Any], steps: int) -> int:
+    """How many of the steps of its latest pass had a batch of their own."""
+    real, noted = vars(loader).get(_FILLED_PASS, (steps, steps))
+    return real if noted == steps else steps  # type: ignore[no-any-return]

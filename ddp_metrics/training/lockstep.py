@@ -1,5 +1,6 @@
 """Equally many steps on every rank, from unequal numbers of batches."""
 
+import warnings
 from collections.abc import Iterable, Iterator, MutableMapping
 from copy import copy
 from itertools import count, islice
@@ -42,21 +43,42 @@ def lockstep(
     >>> loss.compute().item()
     2.5
     """
+    # Not a generator itself, so that bad arguments raise here and not at the first batch.
+    checked = checked_until(until)
+    return Steps(steps_of(iterator_of(batches), length_of(batches), checked, process_group), process_group)
+
+
+def checked_until(until: object) -> Literal["first", "last"]:
     if not isinstance(until, str) or until not in ("first", "last"):
         raise ValueError(f'`until` must be "first" or "last", got {describe(until)}.')
-    # Not a generator itself, so that bad arguments raise here and not at the first batch.
-    steps = _steps(iterator_of(batches), length_of(batches), until == "last", process_group)
-    return Lockstep(steps, process_group)
+    return "first" if until == "first" else "last"
 
 
-class Lockstep(Iterator[tuple[T, bool]]):
+class Steps(Iterator[tuple[T, bool]]):
     """A class, so that `accumulation_windows` can tell that the ranks of `process_group` need no second meeting."""
 
     def __init__(self, steps: Iterator[tuple[T, bool]], process_group: Any) -> None:
         self._steps, self.process_group = steps, process_group
+        self._has_begun = self._has_ended = self._stays_silent = False
+
+    def __iter__(self) -> Iterator[tuple[T, bool]]:
+        if self._has_ended and not self._stays_silent:
+            warnings.warn(
+                "This `lockstep(...)` has been run through already, so this loop is empty. Call `lockstep` again for "
+                "each epoch. Under Lightning, return the plain loader and add the callback `Lockstep`.",
+                stacklevel=2,
+            )
+        # A loop that takes it piece by piece, as with `islice`, is meant to end on an empty one.
+        self._stays_silent |= self._has_begun or self._has_ended
+        return self
 
     def __next__(self) -> tuple[T, bool]:
-        return next(self._steps)
+        self._has_begun = True
+        try:
+            return next(self._steps)
+        except StopIteration:
+            self._has_ended = True
+            raise
 
 
 def iterator_of(batches: Iterable[T]) -> Iterator[T]:
@@ -75,8 +97,8 @@ def length_of(batches: Any) -> int:
         return UNKNOWN_LENGTH
 
 
-def _steps(batches: Iterator[T], length: int, until_last: bool, group: Any) -> Iterator[tuple[T, bool]]:
-    roll = RollCall(f"lockstep(until={'last' if until_last else 'first'!r})", group)
+def steps_of(batches: Iterator[T], length: int, until: str, group: Any = None) -> Iterator[tuple[T, bool]]:
+    roll, until_last = RollCall(f"lockstep(until={until!r})", group), until == "last"
     if roll.is_alone:
         yield from ((batch, True) for batch in batches)
         return

@@ -1,7 +1,7 @@
 """Tells a loader's real samples from the repeats that even out the ranks."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from copy import copy
 from itertools import count
 from typing import Any, Final
@@ -109,7 +109,12 @@ def unmasked_repeats(loader: Any, batches_run: float) -> int:
     """How many repeats all ranks meet in that many batches, unless `real_sample_mask` was asked about the loader."""
     batching = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batching is None else batching, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or not _pads_at_the_end(sampler) or hasattr(loader, _IS_MASKED):
+    if not isinstance(sampler, DistributedSampler) or hasattr(loader, _IS_MASKED):
+        return 0
+    # A subclass that draws in its own way pads too, unless its length says otherwise.
+    if not isinstance(getattr(sampler, "dataset", None), Sized) or len(sampler) * sampler.num_replicas != getattr(
+        sampler, "total_size", 0
+    ):
         return 0
     # A rank has at most one repeat, and it comes last.
     if batches_run * (getattr(batching, "batch_size", None) or 1) < len(sampler):

@@ -1,10 +1,12 @@
 """Keeps a block's random draws from shifting those that follow it."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TypeAlias
+from hashlib import blake2b
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -30,13 +32,30 @@ def isolated_rng(*generators: Generator) -> Iterator[None]:
     with ExitStack() as restore:
         for generator in generators:
             restore.callback(restorer(generator))
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
-            backend, index = torch.get_device_module(accelerator), torch.accelerator.current_device_index()
-            restore.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+        for get_state, set_state in global_generators():
+            restore.callback(set_state, get_state())
         yield
+
+
+def global_generators() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """For each, a function that gives its state and one that sets it."""
+    found: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+        (random.getstate, random.setstate),
+        (partial(np.random.get_state, legacy=False), np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+    ]
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        backend, index = torch.get_device_module(accelerator), torch.accelerator.current_device_index()
+        found.append((partial(backend.get_rng_state, index), lambda state: backend.set_rng_state(state, index)))
+    return found
+
+
+def digests_of_global_generators() -> list[bytes]:
+    states = (get_state() for get_state, _ in global_generators())
+    return [
+        blake2b(pickle.dumps(state.tolist() if isinstance(state, torch.Tensor) else state), digest_size=8).digest()
+        for state in states
+    ]
 
 
 def restorer(generator: Generator) -> Callable[[], object]:

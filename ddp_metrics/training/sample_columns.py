@@ -98,7 +98,9 @@ def _holds(dtype: torch.dtype, number: Any) -> bool:
 def in_order(pieces: list[Any], order: Tensor, path: str, pad: Any) -> Column:
     """The rows of all pieces, taken in this order. It empties `pieces`, so that their memory can go early."""
     first = pieces[0]
-    if all(isinstance(piece, Tensor) and _row_layout(piece) == _row_layout(first) and piece.numel() for piece in pieces):
+    if all(
+        isinstance(piece, Tensor) and _row_layout(piece) == _row_layout(first) and piece.numel() for piece in pieces
+    ):
         # Each row goes straight to its place. As bytes, since torch cannot index every dtype.
         whole = first.new_empty((len(order), *first.shape[1:]))
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=order.device))

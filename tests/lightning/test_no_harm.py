@@ -4,6 +4,7 @@ import pickle
 from copy import deepcopy
 from functools import partial, wraps
 from importlib import import_module
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import torchmetrics
 from lightning.fabric import Fabric
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score
 from torchmetrics.retrieval import RetrievalMRR
 
@@ -49,6 +50,7 @@ HOLDERS = {
     "attribute": (lambda metric: metric, lambda held: held),
     "list": (lambda metric: [metric], lambda held: held[0]),
     "nested dict": (lambda metric: {"val": {"mrr": metric}}, lambda held: held["val"]["mrr"]),
+    "helper": (lambda metric: SimpleNamespace(mrr=metric), lambda held: held.mrr),
     "our collection": (lambda metric: MetricCollection({"mrr": metric}), lambda held: held["mrr"]),
 }
 
@@ -555,3 +557,74 @@ def keep_an_unpadded_loader(rank):
 
 def test_a_loader_that_does_not_pad_gets_no_warning(ranks):
     assert ranks(2, keep_an_unpadded_loader) == [({"mean": 1}, [])] * 2
+
+
+def train_with_random_validation(rank, mixins, is_seeded_alike):
+    torch.manual_seed(0 if is_seeded_alike else rank)
+    loader, step = DataLoader(range(11), 4), {"training_step": lambda self, batch: self.weight * torch.rand(())}
+    module = scripted(evaluate=lambda module, batch: torch.rand(len(batch)), mixins=mixins, **step)
+    with our_warnings() as warnings:
+        recording_trainer(max_epochs=2).fit(module, loader, loader)
+    return module.weight, torch.rand(()), naming("IsolateValidation", warnings)
+
+
+def test_a_validation_that_draws_random_numbers_does_not_change_training(ranks):
+    without, found = (ranks(2, train_with_random_validation, mixins, True) for mixins in ((), (ExactLogging,)))
+    assert found == without
+    assert ranks(2, train_with_random_validation, (ExactLogging,), False)[0][2] == [True]
+
+
+def gather_a_pass_of_ones_own(rank):
+    found = []
+
+    def fill_a_bank(module):
+        found.append(module.all_gather(torch.cat(list(module.trainer.val_dataloaders))))
+
+    validated(lambda module, batch: None, DataLoader(range(3), 2), on_validation_epoch_start=fill_a_bank)
+    return found
+
+
+def test_a_gather_before_the_first_batch(ranks):
+    assert ranks(2, gather_a_pass_of_ones_own) == [[[[0, 2], [1, 1]]]] * 2
+
+
+def count_by_hand(rank, batch_size):
+    seen = []
+    hook = {"on_validation_epoch_end": lambda module: module.log("count", float(len(seen)), reduce_fx="sum")}
+    found, warnings = validated(lambda module, batch: seen.extend(batch), DataLoader(range(3), batch_size), **hook)
+    return found["count"], naming("counts a sample twice", warnings)
+
+
+@pytest.mark.parametrize(("batch_size", "expected"), [(2, (3, [])), (1, (4, [True]))])
+def test_a_count_of_ones_own_is_right_or_named(ranks, batch_size, expected):
+    assert ranks(2, count_by_hand, batch_size)[0] == expected
+
+
+class OwnOrder(DistributedSampler):
+    def __iter__(self):
+        return iter(list(super().__iter__()))
+
+
+def use_a_sampler_of_ones_own(rank):
+    loader = DataLoader(range(3), sampler=OwnOrder(range(3)))
+    return naming("repeats 1 of its samples", validated(lambda module, batch: None, loader)[1])
+
+
+def test_the_repeats_of_a_subclassed_sampler_are_named(ranks):
+    assert ranks(2, use_a_sampler_of_ones_own) == [[True], []]
+
+
+def score_each_batch_by_itself(rank):
+    scores = []
+
+    def evaluate(module, batch):
+        module.scratch.update(batch)
+        scores.append(module.scratch.compute())
+        module.scratch.reset()
+
+    validated(evaluate, DataLoader([9.0, 1.0, 2.0]), scratch=torchmetrics.CatMetric(sync_on_compute=False))
+    return scores
+
+
+def test_a_local_metric_that_scores_each_batch_also_scores_the_repeat(ranks):
+    assert ranks(2, score_each_batch_by_itself) == [[9, 2], [1, 9]]

@@ -11,8 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
+from tests.lightning.test_exact_against_stock import recording_trainer, scripted
 from tests.support import regression
 from tests.support.programs import ROOT
+from tests.support.trainers import own_batches
 from tests.support.watch import log_lines
 from tests.test_docs import python_of
 
@@ -83,9 +85,61 @@ def tensor_parallel(rank):
     recipes, mesh = recipes_of("parallelism"), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     loss, tokens = [(1.0, 100), (3.0, 300)][mesh.get_local_rank("dp")]
     metrics = recipes["tensor_parallel_metrics"](mesh)
-    metrics.update_each({"loss": (loss, tokens), "tokens": tokens})
+    metrics.update_each({"loss": (loss, tokens), "tokens": tokens, "memory": [10, 80][mesh.get_local_rank("tp")]})
     return metrics.compute(), dist.get_process_group_ranks(recipes["stages_and_replicas"](mesh))
 
 
 def test_tensor_parallel_ranks_count_once(ranks):
-    assert ranks(4, tensor_parallel) == [({"loss": 2.5, "tokens": 400}, group) for group in ([0, 2], [1, 3])] * 2
+    assert (
+        ranks(4, tensor_parallel)
+        == [({"loss": 2.5, "tokens": 400, "memory": 80}, group) for group in ([0, 2], [1, 3])] * 2
+    )
+
+
+def accuracy_at_each_step(rank):
+    right, wrong = (torch.ones(1), torch.ones(1)), (torch.zeros(1), torch.ones(1))
+    return list(recipes_of("uneven-ranks")["running_accuracy"]([[right, right, right], [wrong]][rank]))
+
+
+def test_a_stock_metric_that_is_computed_at_each_step_of_lockstep(ranks):
+    assert ranks(2, accuracy_at_each_step) == [pytest.approx([1 / 2, 2 / 3, 3 / 4])] * 2
+
+
+def skip_a_bad_batch(rank, is_under_lightning):
+    recipes, gradients = recipes_of("gradients"), [1.0, float("nan") if rank else 1.0, 2.0 + 2 * rank]
+    if is_under_lightning:
+        module = scripted(training_step=lambda self, batch: self.weight * batch)
+        recording_trainer(callbacks=[recipes["SkipBadSteps"]()]).fit(module, own_batches(gradients))
+        return module.weight
+    network = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    optimizer = torch.optim.SGD([nn.init.zeros_(network.module.weight)], 0.1)
+    for gradient in gradients:
+        network(torch.tensor([gradient])).backward()
+        recipes["step_unless_bad"](network, optimizer)
+    return network.module.weight.item()
+
+
+@pytest.mark.parametrize("is_under_lightning", [False, True])
+def test_all_ranks_skip_a_step_that_is_bad_on_one(ranks, is_under_lightning):
+    assert ranks(2, skip_a_bad_batch, is_under_lightning) == [pytest.approx(-0.1 * (1 + 3))] * 2
+
+
+def roll_back(rank):
+    model = nn.Linear(1, 1, bias=False).requires_grad_(False)
+    model.weight.zero_()
+
+    def train_step(loss):
+        model.weight += 1
+        return loss
+
+    with log_lines():
+        recipe = recipes_of("reports")["train_with_rollback"]
+    with log_lines() as lines:
+        recipe(model, train_step, [1.0, 1.0 + 98 * rank, 70.0, 2.0, 3.0])
+    return model.weight.item(), [" ".join(line.split(" | ")[:2]) for line in lines]
+
+
+def test_rolling_back_after_a_spike(ranks):
+    # The spike of step 2 is acted on a step later. That step is taken back too, and causes no second rollback.
+    lines = ["step 1 loss 1", "step 2 loss 50", "step 3 loss 70", "step 1 loss 2", "step 2 loss 3"]
+    assert ranks(2, roll_back) == [(2, lines), (2, [])]

@@ -1,0 +1,126 @@
+"""Equally many steps on every rank, under Lightning."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from inspect import signature
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ddp_metrics.lightning import compat, evened_loader
+from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
+from ddp_metrics.lightning.muting import muted
+from ddp_metrics.patching import preceded_by, wrap
+from ddp_metrics.sync.groups import is_distributed
+from ddp_metrics.training.lockstep import checked_until
+from ddp_metrics.warn_once import WarnOnce
+
+_STEPS_BY_STAGE = {
+    "fit": ("training_step", "validation_step"),
+    "validate": ("validation_step",),
+    "test": ("test_step",),
+}
+
+
+class Lockstep(Callback):
+    """Gives all ranks equally many training steps in every epoch, though their loaders differ in length.
+
+    A rank that has run out repeats its last batch. That adds no gradient, no logged value and no metric update, and
+    counts as no targets for `GlobalMeanGradients` and `global_mean`. Where the strategy communicates in each step of an
+    evaluation too, as FSDP does, those are evened out in the same way, always up to the last batch.
+
+    Args:
+        until: With "last", an epoch goes on until the last rank has run out. With "first", it ends as soon as one has.
+
+    >>> callback = Lockstep()
+    """
+
+    def __init__(self, until: Literal["first", "last"] = "last") -> None:
+        self._until = checked_until(until)
+        self._undo: list[Callable[[], None]] = []
+        self._muting: ExitStack | None = None
+        self._training: tuple[Any, Any] | None = None
+        """The training loop, and its evened loader."""
+        self._warn_once = WarnOnce()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # All else belongs to one run.
+        return type(self), (self._until,)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._end_run()
+        if trainer.world_size == 1 or stage not in _STEPS_BY_STAGE:
+            return
+        evens_evaluation = compat.communicates_in_evaluation(trainer)
+        hooks = [hook for hook in _STEPS_BY_STAGE[stage] if evens_evaluation or hook == "training_step"]
+        if obstacle := self._obstacle(trainer, pl_module, hooks):
+            raise ValueError(f"Lockstep cannot serve here: {obstacle}")
+        compat.require_internals(trainer, "Lockstep", compat.OF_LOCKSTEP)
+        # It goes first, so that a repeat is known as such before any other callback sees it.
+        compat.set_callbacks(trainer, sorted(compat.callbacks_of(trainer), key=lambda callback: callback is not self))
+        even_training = partial(self._even_out_training, trainer)
+        self._undo.append(wrap(trainer.fit_loop, compat.BEFORE_TRAINING_BATCHES, partial(preceded_by, even_training)))
+        for loop in compat.evaluation_loops(trainer) if evens_evaluation else ():
+            self._undo.append(wrap(loop, "reset", partial(preceded_by, partial(self._even_out, loop, None))))
+
+    def _obstacle(self, trainer: Trainer, pl_module: LightningModule, hooks: list[str]) -> str | None:
+        if not is_distributed():
+            return f"{type(trainer.strategy).__name__} does not use torch.distributed. Use DDP or FSDP."
+        if sum(isinstance(callback, Lockstep) for callback in compat.callbacks_of(trainer)) > 1:
+            return "the Trainer has two of them. Remove one."
+        for hook in hooks:
+            if "dataloader_iter" in signature(getattr(pl_module, hook)).parameters:
+                return f"`{hook}` takes `dataloader_iter`, so a step has no one batch that could be a repeat."
+        return None
+
+    def _even_out_training(self, trainer: Trainer) -> None:
+        loop = trainer.fit_loop
+        self._training = loop, self._even_out(loop, self._until, is_resumed=compat.has_loader_states_to_load(trainer))
+
+    def _even_out(self, loop: Any, until: Literal["first", "last"] | None, *, is_resumed: bool = False) -> Any:
+        combined = compat.combined_loader_of(loop)
+        if not isinstance(combined, evened_loader.Evened):
+            self._undo.append(partial(evened_loader.restore, combined))
+        evened_loader.even_out(combined, until, is_resumed=is_resumed)
+        return combined
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._training is not None:
+            self._start_batch(trainer, *self._training)
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        loop = compat.running_evaluation_loop(trainer)
+        if isinstance(combined := compat.combined_loader_of(loop), evened_loader.Evened):
+            self._start_batch(trainer, loop, combined)
+
+    on_test_batch_start = on_validation_batch_start
+
+    def _start_batch(self, trainer: Trainer, loop: Any, combined: Any) -> None:
+        # The module's hook for the end of a batch runs after ours, so a repeat lasts until whatever comes next.
+        if self._muting is not None:
+            self._unmute()
+        if not combined.are_real[-1 - compat.batches_read_ahead(loop)]:
+            self._muting = ExitStack()
+            self._muting.enter_context(muted(trainer, self._warn_once))
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        # The backward pass must run, since the other ranks wait for its collectives.
+        if self._muting is not None and loss.requires_grad:
+            loss.register_hook(torch.zeros_like)
+
+    def _unmute(self, *_: Any, **__: Any) -> None:
+        muting, self._muting = self._muting, None
+        if muting is not None:
+            muting.close()
+
+    on_train_epoch_end = on_validation_start = on_validation_epoch_end = on_test_epoch_end = _unmute
+
+    def _end_run(self, *_: Any, **__: Any) -> None:
+        self._unmute()
+        self._training = None
+        while self._undo:
+            self._undo.pop()()
+
+    on_exception = teardown = _end_run
