@@ -25,6 +25,7 @@ from benchmarks import (
     ledger,
     lightning,
     logits,
+    long_runs,
     rank_check,
     samples,
     sharded,
@@ -43,6 +44,7 @@ ALONE: dict[str, Benchmark] = {
     "update": update.run,
     "core": core.run,
     "log": ledger.run,
+    "long-runs": long_runs.run,
     "statistics": statistics.run,
     "memory": fused.memory_on_the_cpu,
     "logits": logits.run,
@@ -116,6 +118,8 @@ def _tables(parts: Sequence[str], setting: Setting, is_main: bool) -> Iterator[T
         yield from _spawn(2, [core.on_ranks], on_cpu)
     if "statistics" in parts and not under_torchrun:
         yield from _spawn(2, [statistics.on_ranks], on_cpu)
+    if "long-runs" in parts and not under_torchrun:
+        yield from _spawn(2, [long_runs.on_ranks], on_cpu)
     if "samples" in parts and not under_torchrun:
         yield from _spawn(2, [samples.on_ranks], on_cpu)
     if "rank-check" in parts and not under_torchrun:

@@ -132,11 +132,11 @@ def main():
     writer = SummaryWriter(options.output) if is_main else None
 
     with dm.Reporter(every=EVERY, total=options.steps, tokens="loss", writer=writer, **flops) as reporter:
-        state = training_state(model, optimizer, 0, dm.GlobalState(reporter))
+        reports, step, scored = dm.GlobalState(reporter), 0, []
         if finished := sorted(options.output.glob("step-*/.metadata")):
-            dcp.load(state, checkpoint_id=finished[-1].parent)
+            dcp.load(state := training_state(model, optimizer, step, reports), checkpoint_id=finished[-1].parent)
             set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-        step, scored = state["step"], []
+            step = state["step"]
 
         batches = own_rows(range(step * ACCUMULATION, options.steps * ACCUMULATION), mesh["dp"])
         window = {"steps": ACCUMULATION, "count": lambda batch: batch[1] != IGNORED, "backward_divides": False}
@@ -176,7 +176,7 @@ def main():
                 model.reshard()
             if step % SAVE_EVERY == 0:
                 with reporter.paused():
-                    state = training_state(model, optimizer, step, state["reports"])
+                    state = training_state(model, optimizer, step, reports)
                     dcp.save(state, checkpoint_id=options.output / f"step-{step:09}")
     dist.destroy_process_group()
 

@@ -21,7 +21,7 @@ def test_the_whole_suite(tmp_path):
         "-m", "benchmarks", "--tiny", "--output", tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, deadline=600
     ).stdout
     tables = tables_in(tmp_path)
-    assert len(tables) == 46
+    assert len(tables) == 49
     assert all(title in output for title in tables)
     issued = tables["compute() of 16 on 2 gloo ranks"]["columns"]["collectives"]
     assert (issued["ddp_metrics"], issued["torchmetrics"]) == (1, 64)

@@ -1,8 +1,7 @@
-"""Makes the loader that Lightning combines a loop's loaders into give every rank equally many batches."""
+"""Makes the `CombinedLoader` that holds a Lightning loop's loaders give every rank equally many batches."""
 
 from collections import deque
 from collections.abc import Iterator
-from functools import cache
 from itertools import islice
 from operator import itemgetter
 from typing import Any, Literal
@@ -17,39 +16,47 @@ Step = tuple[Any, int, int]
 """As Lightning has it: a batch, its place in its loader, and that loader's index."""
 
 
-class Evened:
-    """A mixin that goes before Lightning's `CombinedLoader` among the bases."""
+class EvenedLoader:
+    """Takes over the iteration of `combined`, until `restore`. The trainer still shows the user's own loaders.
 
-    flattened: list[Any]
-    until: Literal["first", "last"] | None
-    """None for an evaluation, which goes through its loaders one after another, each to its last batch."""
-    is_resumed: bool
-    """Whether the next pass goes on where a loader's saved state left off, and so is shorter than its length."""
-    are_real: deque[bool]
-    """For the latest batches, the newest last. Lightning may have read one ahead."""
-    _length: int
-    _steps: Iterator[tuple[Step, bool]]
+    Args:
+        combined: Lightning's `CombinedLoader`.
+        until: None for an evaluation, which goes through its loaders one after another, each to its last batch.
+        is_resumed: Whether the first pass goes on from a loader's saved state, and so is shorter than its length.
+    """
 
-    def __iter__(self) -> Iterator[Step]:
-        stock: Any = super()
-        stock.__iter__()
-        own_steps, self._length = iter(stock.__next__, None), UNKNOWN_LENGTH
-        if self.until is None:
+    def __init__(self, combined: Any, until: Literal["first", "last"] | None, *, is_resumed: bool = False) -> None:
+        self._combined, self._stock, self._until, self._is_resumed = combined, type(combined), until, is_resumed
+        self._length = UNKNOWN_LENGTH
+        self._steps: Iterator[tuple[Step, bool]] = iter(())
+        self.are_real: deque[bool] = deque(maxlen=2)
+        """For the latest batches, the newest last. Lightning may have read one ahead."""
+        methods = {"__iter__": self._start_pass, "__next__": self._next_step, "__len__": self._agreed_length}
+        combined.__class__ = type(self._stock.__name__, (self._stock,), methods)
+
+    def restore(self) -> None:
+        """The user may have built it, and go on to use it elsewhere."""
+        self._combined.__class__ = self._stock
+
+    def _start_pass(self) -> Any:
+        combined, stock = self._combined, self._stock
+        stock.__iter__(combined)
+        own_steps = iter(stock.__next__.__get__(combined), None)
+        if self._until is None:
             self._steps = self._loader_by_loader(own_steps)
-            return self
+            return combined
         try:
-            own_length = stock.__len__()
+            own_length = stock.__len__(combined)
         except (TypeError, NotImplementedError):
             own_length = UNKNOWN_LENGTH
         lengths = RollCall("Lockstep", None).answers("before an epoch", own_length)
-        if UNKNOWN_LENGTH not in lengths:
-            self._length = max(lengths) if self.until == "last" else min(lengths)
+        self._length = min(lengths) if self._until == "first" or UNKNOWN_LENGTH in lengths else max(lengths)
         # Lightning stops at a length, even one that is only a stream's estimate or `limit_train_batches`.
-        is_sure = not self.is_resumed and all(map(_has_a_true_length, self.flattened))
         batches = map(itemgetter(0), islice(own_steps, None if own_length == UNKNOWN_LENGTH else own_length))
-        steps = enumerate(steps_of(batches, own_length if is_sure else UNKNOWN_LENGTH, self.until))
-        self._steps, self.is_resumed = (((batch, place, 0), is_real) for place, (batch, is_real) in steps), False
-        return self
+        is_sure, self._is_resumed = not self._is_resumed and all(map(_has_a_true_length, combined.flattened)), False
+        steps = enumerate(steps_of(batches, own_length if is_sure else UNKNOWN_LENGTH, self._until))
+        self._steps = (((batch, place, 0), is_real) for place, (batch, is_real) in steps)
+        return combined
 
     def _loader_by_loader(self, own_steps: Iterator[Step]) -> Iterator[tuple[Step, bool]]:
         upcoming = next(own_steps, None)
@@ -60,19 +67,19 @@ class Evened:
                 batch, upcoming = upcoming[0], next(own_steps, None)
                 yield batch
 
-        for index, loader in enumerate(self.flattened):
+        for index, loader in enumerate(self._combined.flattened):
             real = 0
             for place, (batch, is_real) in enumerate(steps_of(batches_of(index), UNKNOWN_LENGTH, "last")):
                 real += is_real
                 note_filled_pass(loader, real, place + 1)
                 yield (batch, place, index), is_real
 
-    def __next__(self) -> Step:
+    def _next_step(self) -> Step:
         step, is_real = next(self._steps)
         self.are_real.append(is_real)
         return step
 
-    def __len__(self) -> int:
+    def _agreed_length(self) -> int:
         if self._length == UNKNOWN_LENGTH:
             raise TypeError("Some rank's loader has no length.")
         return self._length
@@ -80,22 +87,3 @@ class Evened:
 
 def _has_a_true_length(loader: Any) -> bool:
     return hasattr(loader, "__len__") and not isinstance(getattr(loader, "dataset", loader), IterableDataset)
-
-
-@cache
-def _evened_class(stock: type) -> type:
-    return type(stock.__name__, (Evened, stock), {})
-
-
-def even_out(combined: Any, until: Literal["first", "last"] | None, *, is_resumed: bool = False) -> None:
-    if not isinstance(combined, Evened):
-        combined.__class__ = _evened_class(type(combined))
-    combined.until, combined.is_resumed, combined.are_real = until, is_resumed, deque(maxlen=2)
-    vars(combined)["_length"] = UNKNOWN_LENGTH
-
-
-def restore(combined: Any) -> None:
-    """The user may have built it, and go on to use it elsewhere."""
-    if isinstance(combined, Evened):
-        vars(combined).pop("_steps", None)
-        combined.__class__ = type(combined).__bases__[1]

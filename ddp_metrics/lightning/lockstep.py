@@ -9,8 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ddp_metrics.lightning import compat, evened_loader
+from ddp_metrics.lightning import compat
 from ddp_metrics.lightning.compat import Callback, LightningModule, Trainer
+from ddp_metrics.lightning.evened_loader import EvenedLoader
 from ddp_metrics.lightning.muting import muted
 from ddp_metrics.patching import preceded_by, wrap
 from ddp_metrics.sync.groups import is_distributed
@@ -41,8 +42,8 @@ class Lockstep(Callback):
         self._until = checked_until(until)
         self._undo: list[Callable[[], None]] = []
         self._muting: ExitStack | None = None
-        self._training: tuple[Any, Any] | None = None
-        """The training loop, and its evened loader."""
+        self._evened: dict[Any, EvenedLoader] = {}
+        """By Lightning's loop."""
         self._warn_once = WarnOnce()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,10 +61,9 @@ class Lockstep(Callback):
         compat.require_internals(trainer, "Lockstep", compat.OF_LOCKSTEP)
         # It goes first, so that a repeat is known as such before any other callback sees it.
         compat.set_callbacks(trainer, sorted(compat.callbacks_of(trainer), key=lambda callback: callback is not self))
-        even_training = partial(self._even_out_training, trainer)
-        self._undo.append(wrap(trainer.fit_loop, compat.BEFORE_TRAINING_BATCHES, partial(preceded_by, even_training)))
-        for loop in compat.evaluation_loops(trainer) if evens_evaluation else ():
-            self._undo.append(wrap(loop, "reset", partial(preceded_by, partial(self._even_out, loop, None))))
+        moments = [(loop, "reset") for loop in compat.evaluation_loops(trainer) if evens_evaluation]
+        for loop, method in [(trainer.fit_loop, compat.BEFORE_TRAINING_BATCHES), *moments]:
+            self._undo.append(wrap(loop, method, partial(preceded_by, partial(self._even_out, trainer, loop))))
 
     def _obstacle(self, trainer: Trainer, pl_module: LightningModule, hooks: list[str]) -> str | None:
         if not is_distributed():
@@ -75,33 +75,26 @@ class Lockstep(Callback):
                 return f"`{hook}` takes `dataloader_iter`, so a step has no one batch that could be a repeat."
         return None
 
-    def _even_out_training(self, trainer: Trainer) -> None:
-        loop = trainer.fit_loop
-        self._training = loop, self._even_out(loop, self._until, is_resumed=compat.has_loader_states_to_load(trainer))
-
-    def _even_out(self, loop: Any, until: Literal["first", "last"] | None, *, is_resumed: bool = False) -> Any:
-        combined = compat.combined_loader_of(loop)
-        if not isinstance(combined, evened_loader.Evened):
-            self._undo.append(partial(evened_loader.restore, combined))
-        evened_loader.even_out(combined, until, is_resumed=is_resumed)
-        return combined
+    def _even_out(self, trainer: Trainer, loop: Any) -> None:
+        if loop in self._evened:
+            self._evened.pop(loop).restore()
+        until = self._until if loop is trainer.fit_loop else None
+        is_resumed = compat.has_loader_states_to_load(trainer)
+        self._evened[loop] = EvenedLoader(compat.combined_loader_of(loop), until, is_resumed=is_resumed)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._training is not None:
-            self._start_batch(trainer, *self._training)
+        self._start_batch(trainer, trainer.fit_loop)
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        loop = compat.running_evaluation_loop(trainer)
-        if isinstance(combined := compat.combined_loader_of(loop), evened_loader.Evened):
-            self._start_batch(trainer, loop, combined)
+        self._start_batch(trainer, compat.running_evaluation_loop(trainer))
 
     on_test_batch_start = on_validation_batch_start
 
-    def _start_batch(self, trainer: Trainer, loop: Any, combined: Any) -> None:
+    def _start_batch(self, trainer: Trainer, loop: Any) -> None:
         # The module's hook for the end of a batch runs after ours, so a repeat lasts until whatever comes next.
         if self._muting is not None:
             self._unmute()
-        if not combined.are_real[-1 - compat.batches_read_ahead(loop)]:
+        if (evened := self._evened.get(loop)) and not evened.are_real[-1 - compat.batches_read_ahead(loop)]:
             self._muting = ExitStack()
             self._muting.enter_context(muted(trainer, self._warn_once))
 
@@ -119,7 +112,8 @@ class Lockstep(Callback):
 
     def _end_run(self, *_: Any, **__: Any) -> None:
         self._unmute()
-        self._training = None
+        while self._evened:
+            self._evened.popitem()[1].restore()
         while self._undo:
             self._undo.pop()()
 

@@ -65,6 +65,6 @@ class Pitfalls:
                 self._warn_once(
                     ("loader", name),
                     f"The sampler of {name} repeats {repeats} of its samples to even out the ranks, so its scores "
-                    "depend on the number of ranks. Give it `sampler=EvalSampler(dataset)`, or with torch's own sampler and batches, "
-                    "weigh each batch by `real_sample_mask(loader, batch_idx)`.",
+                    "depend on the number of ranks. Give it `sampler=EvalSampler(dataset)`, or with "
+                    "torch's own sampler and batches, weigh each batch by `real_sample_mask(loader, batch_idx)`.",
                 )

@@ -93,5 +93,6 @@ def skip_values(rank):
 
 
 def test_a_report_says_how_many_values_were_skipped(ranks):
-    line = "The report at step {0} leaves out NaN or infinite values: {1} from 'a/mean', {1} from 'a/most', {1} from 'a/total'."
+    counts = ", ".join(f"{{1}} from 'a/{name}'" for name in ("mean", "most", "total"))
+    line = "The report at step {0} leaves out NaN or infinite values: " + counts + "."
     assert ranks(2, skip_values) == [[line.format(1, 2), line.format(3, 1)], []]
