@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -52,11 +52,30 @@ class EvenedLoader:
         lengths = RollCall("Lockstep", None).answers("before an epoch", own_length)
         self._length = min(lengths) if self._until == "first" or UNKNOWN_LENGTH in lengths else max(lengths)
         # Lightning stops at a length, even one that is only a stream's estimate or `limit_train_batches`.
-        batches = map(itemgetter(0), islice(own_steps, None if own_length == UNKNOWN_LENGTH else own_length))
-        is_sure, self._is_resumed = not self._is_resumed and all(map(_has_a_true_length, combined.flattened)), False
+        batches: Iterator[Any] = map(
+            itemgetter(0), islice(own_steps, None if own_length == UNKNOWN_LENGTH else own_length)
+        )
+        is_sure = not self._is_resumed and all(map(_has_a_true_length, combined.flattened))
+        has_own = True
+        if self._is_resumed and self._until == "last":
+            first = list(islice(batches, 1))
+            # This rank may have run out before the checkpoint, and then needs something to repeat.
+            has_own = bool(first)
+            if any(RollCall("Lockstep", None).answers("after a resume", int(has_own))):
+                batches = chain(first or [self._borrowed_batch()], batches if has_own else ())
         steps = enumerate(steps_of(batches, own_length if is_sure else UNKNOWN_LENGTH, self._until))
-        self._steps = (((batch, place, 0), is_real) for place, (batch, is_real) in steps)
+        self._steps = (((batch, place, 0), is_real and has_own) for place, (batch, is_real) in steps)
+        self._is_resumed = False
         return combined
+
+    def _borrowed_batch(self) -> Any:
+        """The first of a new pass. The loaders are left as they were."""
+        states = [(loader, loader.state_dict()) for loader in self._combined.flattened if hasattr(loader, "state_dict")]
+        self._stock.__iter__(self._combined)
+        batch = self._stock.__next__(self._combined)[0]
+        for loader, state in states:
+            loader.load_state_dict(state)
+        return batch
 
     def _loader_by_loader(self, own_steps: Iterator[Step]) -> Iterator[tuple[Step, bool]]:
         upcoming = next(own_steps, None)

@@ -55,7 +55,7 @@ class Parcel(pickle.Pickler):
                 contents.append(_Opener(pickled, flat.cpu()).load())
                 if ranks.reduces_on_host:
                     # The work is held on to, and must not keep the bytes alive.
-                    flat.set_()
+                    flat.set_(torch.UntypedStorage())
         return contents
 
 

@@ -50,4 +50,4 @@ def note_filled_pass(loader: Any, real: int, steps: int) -> None:
 def real_steps(loader: DataLoader[Any], steps: int) -> int:
     """How many of the steps of its latest pass had a batch of their own."""
     real, noted = vars(loader).get(_FILLED_PASS, (steps, steps))
-    return real if noted == steps else steps  # type: ignore[no-any-return]
+    return real if noted == steps else steps
