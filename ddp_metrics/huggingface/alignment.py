@@ -7,7 +7,7 @@ from typing import Final
 import torch
 from torch import Tensor
 
-from ddp_metrics.huggingface.compat import IGNORED, ForwardPass, ModelFacts
+from ddp_metrics.huggingface.models import IGNORED, ForwardPass, ModelFacts
 from ddp_metrics.inputs import replicated_value
 from ddp_metrics.kernels.devices import transfer, widen
 from ddp_metrics.tokens.losses import token_losses
@@ -43,15 +43,22 @@ class AlignmentFinder:
         says_next = facts.is_causal if shift is None else shift
         self._inferred = None if says_next is None else Alignment.NEXT if says_next else Alignment.SAME_PLACE
         self._has_virtual_tokens, self._warn_once = facts.has_virtual_tokens, warn_once
-        self._checks_left = _MOST_CHECKS if shift is None else 0
+        self._checks_left, self._is_chosen = _MOST_CHECKS, shift is not None
         self.current = self._inferred
+        self.is_confirmed = False
+        """Whether the model's loss has been seen to be the plain cross-entropy under the current alignment."""
 
     def check(self, forward: ForwardPass, logits: Tensor, labels: Tensor, inputs: Tensor | None) -> None:
         """Check the alignment on this batch, if it is not settled yet. This is the only host sync between logs."""
         if not self._checks_left:
             return
         if forward.loss is None:
-            if inputs is not None and inputs.shape == labels.shape and self._inferred is not Alignment.SAME_PLACE:
+            if (
+                not self._is_chosen
+                and inputs is not None
+                and inputs.shape == labels.shape
+                and self._inferred is not Alignment.SAME_PLACE
+            ):
                 self._check_against_inputs(inputs, labels)
         elif not (forward.has_auxiliary_loss and self._inferred):
             self._check_against_loss(forward.loss, forward.loss_divisor, logits, labels, inputs)
@@ -69,14 +76,19 @@ class AlignmentFinder:
         self, loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor, inputs: Tensor | None
     ) -> None:
         self._checks_left -= 1
-        candidates = [Alignment.NEXT, Alignment.SAME_PLACE]
-        if logits.shape[1] > labels.shape[1] and not self._has_virtual_tokens:
-            candidates.append(Alignment.NEXT_WITHOUT_FIRST)
-        errors = _errors(candidates, loss, divisor, logits, labels)
-        if not errors:
+        if (matches := self.matches(loss, divisor, logits, labels)) is None:
             return
-        tolerance = max(1e-5, 4 * torch.finfo(loss.dtype).eps)
-        matches = sorted((candidate for candidate in errors if errors[candidate] <= tolerance), key=errors.__getitem__)
+        self.is_confirmed = bool(matches)
+        if self._is_chosen:
+            # Whether the first label counts is no part of the choice.
+            fitting = [
+                match for match in matches if (match is Alignment.SAME_PLACE) == (self.current is Alignment.SAME_PLACE)
+            ]
+            self.current = self.current if self.current in matches or not fitting else fitting[0]
+            self.is_confirmed, self._checks_left = bool(fitting), 0
+            if not fitting:
+                self._warn_unconfirmed()
+            return
         if not matches:
             self.current, self._checks_left = self._inferred, 0
             self._warn_unconfirmed()
@@ -87,6 +99,20 @@ class AlignmentFinder:
             self._break_tie(inputs, labels)
         if self.current not in matches:
             self.current = matches[0]
+
+    def matches(
+        self, loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor
+    ) -> list[Alignment] | None:
+        """The alignments whose cross-entropy is the model's loss, the closest first. None if that loss tells nothing."""
+        candidates = [Alignment.NEXT, Alignment.SAME_PLACE]
+        if logits.shape[1] > labels.shape[1] and not self._has_virtual_tokens:
+            candidates.append(Alignment.NEXT_WITHOUT_FIRST)
+        errors, tolerance = (
+            _errors(candidates, loss, divisor, logits, labels),
+            max(1e-5, 4 * torch.finfo(loss.dtype).eps),
+        )
+        fitting = [candidate for candidate in errors if errors[candidate] <= tolerance]
+        return sorted(fitting, key=errors.__getitem__) if errors else None
 
     def _break_tie(self, inputs: Tensor | None, labels: Tensor) -> None:
         """Choose where both alignments fit: an untrained model's losses are close, and 16 bits hide the difference."""
@@ -107,12 +133,13 @@ class AlignmentFinder:
             )
 
     def _warn_unconfirmed(self) -> None:
+        source = "you have chosen" if self._is_chosen else "its class suggests, nor with the other"
         if self._inferred is not None:
             self._warn_once(
                 "unconfirmed",
-                "The model's loss is not the plain cross-entropy of its logits and labels, shifted or not. track() "
-                f"logs that cross-entropy for every label of 0 or more, with `shift={self._inferred is Alignment.NEXT}`"
-                " as the model's class suggests. Pass `shift` to confirm or change that.",
+                "The model's loss is not the plain cross-entropy of its logits and labels with "
+                f"`shift={self._inferred is Alignment.NEXT}`, as {source}. track() logs that cross-entropy all the "
+                "same, for every label of 0 or more. That is right if the loss only has further terms or weights.",
             )
 
 

@@ -1,4 +1,4 @@
-"""All that this package assumes about transformers, and about Accelerate, PEFT and TRL around it.
+"""All that this package assumes about the Trainer and about Accelerate. `models.py` has the same for models.
 
 A callback sees neither the model's outputs nor a log before it is recorded. So `connect` shadows some of the Trainer's
 methods on the instance, which serves any subclass, and passes them on to a listener under plain names. What it needs is
@@ -6,23 +6,23 @@ listed in `_METHODS` and `_FIELDS`, so that a transformers without it is refused
 """
 
 import inspect
-from collections.abc import Callable, Container, Mapping, Sized
+from collections.abc import Callable, Container, Sized
 from functools import partial, update_wrapper
-from itertools import takewhile
 from operator import attrgetter
-from typing import Any, Final, NamedTuple, Protocol, TypeVar
+from typing import Any, Final, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Embedding, Module
+from torch.nn import Module
 from torch.utils.data import SequentialSampler
 
 try:
     import transformers
     from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
     from accelerate.utils import find_batch_size
-    from transformers import PreTrainedModel, TrainerCallback
+    from transformers import PreTrainedModel as PreTrainedModel
     from transformers import Trainer as Trainer
+    from transformers import TrainerCallback
     from transformers.trainer_utils import default_compute_objective
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -32,7 +32,6 @@ except ModuleNotFoundError as error:
 
 T = TypeVar("T")
 
-IGNORED: Final = -100
 KEYS_OF_EVERY_LOG: Final = ("epoch", "step")
 """`Trainer.log` sets these after it has been called."""
 
@@ -43,7 +42,6 @@ _METHODS: Final = {
     "evaluation_loop": ("dataloader", "description", "prediction_loss_only", "ignore_keys", "metric_key_prefix"),
     "log": ("logs",),
     "get_tp_size": (),
-    "get_cp_size": (),
     # No public method is called by all ranks before a log or a checkpoint.
     "_maybe_log_save_evaluate": (),
     "_save_checkpoint": (),
@@ -210,9 +208,36 @@ def _objective_without(keys: Container[str], metrics: dict[str, float]) -> float
     return default_compute_objective({key: value for key, value in metrics.items() if key not in keys})
 
 
+def _size_of_parallelism(trainer: Trainer, kind: str) -> int:
+    """Before version 5, only Accelerate tells."""
+    if (size_of := getattr(trainer, f"get_{kind}_size", None)) is not None:
+        return int(size_of())
+    return getattr(getattr(trainer.accelerator, "parallelism_config", None), f"{kind}_size", 1)
+
+
+def untested_parallelism(trainer: Trainer) -> list[str]:
+    """The kinds in use that do not run on a CPU, and so have never been tried with `track`."""
+    in_use = {
+        "FSDP": trainer.is_fsdp_enabled,
+        "context parallelism": _size_of_parallelism(trainer, "cp") > 1,
+        "sequence parallelism": _size_of_parallelism(trainer, "sp") > 1,
+    }
+    return [kind for kind, is_used in in_use.items() if is_used]
+
+
+def reports_the_models_loss(trainer: Trainer) -> bool:
+    """Whether `eval_loss` is meant to be the mean of the loss that the model returns, or TRL's plain equal of it."""
+    if trainer.label_smoother is not None or trainer.compute_loss_func is not None or "compute_loss" in vars(trainer):
+        return False
+    is_plain_sft = type(trainer).compute_loss.__qualname__ == "SFTTrainer.compute_loss" and (
+        "nll" in str(getattr(trainer.args, "loss_type", "nll"))
+    )
+    return is_plain_sft or type(trainer).compute_loss is Trainer.compute_loss
+
+
 def ranks_with_one_batch(trainer: Trainer) -> int:
     """How many neighbouring ranks the loader gives the same batch, for tensor and context parallelism."""
-    return trainer.get_tp_size() * trainer.get_cp_size()
+    return trainer.get_tp_size() * _size_of_parallelism(trainer, "cp")
 
 
 def repeats_a_neighbour(trainer: Trainer, *, has_shift_labels: bool) -> bool:
@@ -245,98 +270,3 @@ def may_drop_samples(trainer: Trainer, loader: Any) -> bool:
 
 def reads_in_order(loader: object) -> bool:
     return isinstance(loader, DataLoaderShard) and isinstance(loader.get_sampler(), SequentialSampler)
-
-
-# Models and their outputs.
-
-
-class ModelFacts(NamedTuple):
-    is_causal: bool | None
-    """False for a masked or encoder-decoder language model, and None for one that is not known to be either."""
-    vocabulary_sizes: frozenset[int]
-    has_virtual_tokens: bool
-    """Whether PEFT puts tokens of its own before the input, so that the first label has logits that predict it."""
-    adds_router_loss: bool
-
-
-def facts_of(model: Module) -> ModelFacts:
-    """What is known of the model, looking through wrappers: DDP's, PEFT's, the compiler's and the user's."""
-    modules = list(model.modules())
-    pretrained = [module for module in modules if isinstance(module, PreTrainedModel)]
-    configs = [inner.config.get_text_config() for inner in pretrained]
-    sizes = [getattr(config, "vocab_size", 0) for config in configs]
-    # Ask the class, since a wrapper passes attribute lookups on to the module that it holds.
-    adapters: list[Any] = [
-        module.active_peft_config for module in modules if hasattr(type(module), "active_peft_config")
-    ]
-    return ModelFacts(
-        next((kind for inner in pretrained if (kind := _is_causal(inner)) is not None), None),
-        frozenset(sizes or [module.num_embeddings for module in modules if isinstance(module, Embedding)]),
-        # These two kinds go into the cache, and have no logits.
-        any(
-            adapter.is_prompt_learning and adapter.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")
-            for adapter in adapters
-        ),
-        any(getattr(config, "output_router_logits", False) for config in configs),
-    )
-
-
-def _is_causal(model: PreTrainedModel) -> bool | None:
-    # The Trainer's own flag for this is False for GPT-2, and for others whose class has an unusual name.
-    names = [base.__name__ for base in type(model).__mro__]
-    if any(name.endswith("ForMaskedLM") for name in names):
-        return False
-    if model.can_generate() or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
-        return not getattr(model.config, "is_encoder_decoder", False)
-    return None
-
-
-class Labels(NamedTuple):
-    ids: Tensor
-    are_shifted: bool
-    """Whether they are `shift_labels`, which belong to the logits at the same place."""
-    inputs: Tensor | None
-    """The `input_ids` beside them."""
-
-
-def labels_in(inputs: object) -> Labels | None:
-    """The labels in a batch, or in the keywords of a forward pass."""
-    for key in ("shift_labels", "labels"):
-        if isinstance(inputs, Mapping) and isinstance(ids := inputs.get(key), Tensor):
-            tokens = inputs.get("input_ids")
-            return Labels(ids, key == "shift_labels", tokens if isinstance(tokens, Tensor) else None)
-    return None
-
-
-class ForwardPass(NamedTuple):
-    """What a call of the model gave. Anything that it did not give is None."""
-
-    loss: Tensor | None
-    loss_divisor: Tensor | float | None
-    """The tokens of the whole accumulation window, if the model was told to divide by them. Some do not."""
-    has_auxiliary_loss: bool
-    logits: Tensor | None
-    log_probs: Tensor | None
-    label_mask: Tensor | None
-    entropy: Tensor | None
-    is_top1: Tensor | None
-    """These four come from TRL's fused head, in place of logits. They are shifted already."""
-
-
-def forward_pass(keywords: Mapping[str, Any], output: object) -> ForwardPass:
-    if not isinstance(output, Mapping):
-        # With `return_dict=False` the losses come first, and then the logits.
-        parts = output if isinstance(output, (tuple, list)) else [output]
-        losses = list(takewhile(lambda part: isinstance(part, Tensor) and part.ndim < 2, parts))
-        names = [*("loss", "aux_loss", "z_loss")[: len(losses)], "logits"]
-        output = dict(zip(names, parts, strict=False))
-    # A model that skips its logits may leave an empty tensor or some other object in their place.
-    tensors = {key: value.detach() for key, value in output.items() if isinstance(value, Tensor) and value.numel()}
-    divisor = keywords.get("num_items_in_batch")
-    return ForwardPass(
-        tensors.get("loss"),
-        # `DataParallel` gets a copy for each GPU.
-        divisor.reshape(-1)[0] if isinstance(divisor, Tensor) else divisor,
-        bool(keywords.get("output_router_logits")) or any(str(key).endswith("_loss") for key in tensors),
-        *map(tensors.get, ("logits", "log_probs", "label_mask", "entropy", "is_top1")),
-    )

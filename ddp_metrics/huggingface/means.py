@@ -16,6 +16,11 @@ from ddp_metrics.warn_once import WarnOnce
 LOSS, ACCURACY, ENTROPY = "token_loss", "token_accuracy", "token_entropy"
 PERPLEXITY, TOKENS = "perplexity", "target_tokens"
 BUILT_IN: Final = (LOSS, PERPLEXITY, ACCURACY, ENTROPY, TOKENS)
+SAMPLE_LOSS, SAMPLE_ACCURACY, SAMPLES = "sample_loss", "sample_accuracy", "samples"
+SAMPLE_KEYS: Final = (SAMPLE_LOSS, SAMPLE_ACCURACY, SAMPLES)
+OF_SAMPLES: Final = (f"ddp_metrics/{SAMPLE_LOSS}", f"ddp_metrics/{SAMPLE_ACCURACY}")
+"""What a classifier's sums go by, since users may log values of their own under the plain names."""
+LOWER_IS_BETTER: Final = (LOSS, PERPLEXITY, ENTROPY, SAMPLE_LOSS)
 
 _SAVED_CLASS: Final = "Tracker"
 _VERSION: Final = 2
@@ -45,6 +50,11 @@ class Means:
             # If some batches had no logits, it would be the mean of other tokens than the loss.
             if name in values and counts[name] != counts[LOSS]:
                 del values[name]
+        if OF_SAMPLES[0] in counts:
+            of_samples = [*(values.pop(name, None) for name in OF_SAMPLES), int(counts[OF_SAMPLES[0]])]
+            for name, value in zip(SAMPLE_KEYS, of_samples, strict=True):
+                if value is not None and name not in values and name not in counts:
+                    values[name] = value
         return {name: values[name] for name in (*BUILT_IN, *values) if name in values}
 
     def checkpoint_entry(self, step: int) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from torch.utils.data import IterableDataset
 
 from ddp_metrics.huggingface import compat
 from ddp_metrics.inputs import Operand, Value, weighted
-from ddp_metrics.kernels.devices import leading_device, transfer, widen
+from ddp_metrics.kernels.devices import CPU, leading_device, transfer, widen
 from ddp_metrics.training.padding import real_sample_mask
 from ddp_metrics.training.rng import isolated_rng
+from ddp_metrics.training.stream_padding import batch_size_of_a_shard, real_in_last_batch
 from ddp_metrics.warn_once import WarnOnce
 
 
@@ -72,14 +73,24 @@ class RepeatFinder:
     def _real_samples(self, batch: object) -> Tensor | None:
         if compat.is_dispatched(self._loader):
             return compat.real_dispatched_rows(self._loader, batch, self._rank)
-        if isinstance(getattr(self._loader, "dataset", None), IterableDataset):
-            self._warn("with `dispatch_batches=False`, a stream may end with repeats that cannot be told from samples")
-            return None
         try:
+            if isinstance(getattr(self._loader, "dataset", None), IterableDataset):
+                return self._real_samples_of_a_stream()
             return real_sample_mask(self._loader, self._batch_idx)
         except (TypeError, ValueError) as error:
             self._warn(f"it may count some samples twice. {str(error).rstrip('.')}")
             return None
+
+    def _real_samples_of_a_stream(self) -> Tensor | None:
+        """None for one that is sharded with no padding, as by files or by its own code."""
+        if (size := batch_size_of_a_shard(self._loader)) is None:
+            return None
+        if self._loader.num_workers > 1:
+            self._warn("each of the loader's workers fills up its part of the stream. Set `dataloader_num_workers=1`")
+            return None
+        if not self._loader.end_of_dataloader:
+            return None
+        return torch.arange(size, device=CPU) < real_in_last_batch(self._loader, [size] * (self._batch_idx + 1))
 
     def _real_tokens(self, batch: object, real: Tensor) -> Tensor | None:
         """The mask of real tokens in a padding-free batch, whose samples share one row.

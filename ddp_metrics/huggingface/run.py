@@ -8,12 +8,13 @@ import torch
 from torch.nn import Module
 
 from ddp_metrics.huggingface import compat
-from ddp_metrics.huggingface.means import PERPLEXITY, Means
+from ddp_metrics.huggingface.means import LOSS, LOWER_IS_BETTER, SAMPLE_KEYS, SAMPLE_LOSS, Means
 from ddp_metrics.huggingface.repeats import RepeatFinder, Repeats
 from ddp_metrics.huggingface.scoring import Scorer
 from ddp_metrics.huggingface.step import WatchedStep
 from ddp_metrics.inputs import Value
 from ddp_metrics.ledger.ledger import naming
+from ddp_metrics.training.stream_padding import drawn_samples_counted
 from ddp_metrics.warn_once import WarnOnce
 
 T = TypeVar("T")
@@ -38,7 +39,13 @@ class TrackedRun:
         self._added: dict[str, float] = {}
         self._evaluation_keys: set[str] = set()
         self.use_shift(shift)
-        self._prefer_low_perplexity()
+        self._prefer_low_values()
+        if untested := compat.untested_parallelism(trainer):
+            self._warn_once(
+                "untested",
+                f"track() is untested under {' and '.join(untested)}. Compare its `target_tokens` and its loss with a "
+                "short run on one device.",
+            )
 
     def use_shift(self, shift: bool | None) -> None:
         self._shift, self._model = shift, self._trainer.model
@@ -68,19 +75,19 @@ class TrackedRun:
 
     def training_starts(self, saved: object) -> None:
         self._interval.start_from(saved, self._trainer.state.global_step)
-        self._prefer_low_perplexity()
+        self._prefer_low_values()
         compat.keep_out_of_the_default_objective(self._trainer, self._evaluation_keys)
         self._follow_the_model()
 
     def training_step(self, call: Callable[[], T], model: Module, batch: object) -> T:
-        return call() if self._is_in_step else self._scored(call, model, batch)
+        return call() if self._is_in_step else self._scored(call, model, batch, is_training=True)
 
     def evaluation_step(self, call: Callable[[], T], model: Module, batch: object) -> T:
         if self._is_in_step or self._is_in_stray_prediction:
             return call()
         if self._evaluation is not None:
             self._evaluation.repeats = self._evaluation.finder.in_next(batch)
-            return self._scored(call, model, batch)
+            return self._scored(call, model, batch, is_training=False)
         # The user has called `prediction_step` outside an evaluation, so its values belong to no log.
         self._is_in_stray_prediction = True
         try:
@@ -93,7 +100,8 @@ class TrackedRun:
         outer = self._evaluation, self._is_in_step
         self._evaluation, self._is_in_step = evaluation, False
         try:
-            output = call()
+            with drawn_samples_counted(loader):
+                output = call()
         finally:
             self._evaluation, self._is_in_step = outer
         self._insert(
@@ -101,7 +109,20 @@ class TrackedRun:
             {f"{prefix}_{name}": value for name, value in evaluation.means.take(self._warn_once).items()},
         )
         self._evaluation_keys.update(self._added)
+        self._compare_with_the_trainers_loss(output.metrics, prefix)
         return output
+
+    def _compare_with_the_trainers_loss(self, metrics: dict[str, Any], prefix: str) -> None:
+        theirs = metrics.get(f"{prefix}_loss")
+        if theirs is None or not self._scorer.has_plain_loss or not compat.reports_the_models_loss(self._trainer):
+            return
+        for key in self._added.keys() & {f"{prefix}_{LOSS}", f"{prefix}_{SAMPLE_LOSS}"}:
+            if abs(theirs - self._added[key]) > self._added[key] / 100:
+                self._warn_once(
+                    "other loss",
+                    f"The Trainer's own `{prefix}_loss` is {theirs:.4g}, but the mean over all targets, `{key}`, is "
+                    f"{self._added[key]:.4g}. To choose checkpoints by the latter, pass `metric_for_best_model={key!r}`.",
+                )
 
     def interval_ends(self) -> dict[str, float]:
         return self._interval.take(self._warn_once)
@@ -118,13 +139,12 @@ class TrackedRun:
     def checkpoint_entry(self) -> object:
         return self._interval.checkpoint_entry(self._trainer.state.global_step)
 
-    def _scored(self, call: Callable[[], T], model: Module, batch: object) -> T:
+    def _scored(self, call: Callable[[], T], model: Module, batch: object, *, is_training: bool) -> T:
         self._follow_the_model()
-        step = WatchedStep(self._scorer, batch)
+        step = WatchedStep(self._scorer, batch, is_training=is_training)
         self._is_in_step = True
         try:
-            # The hook lasts for this step only, since a model with a hook of ours could not be pickled.
-            with model.register_forward_hook(step.after_forward, with_kwargs=True):
+            with step.watching(model):
                 result = call()
             self._count(step, wants_scores=step.has_labels or compat.step_gave_a_loss(result))
         finally:
@@ -160,13 +180,16 @@ class TrackedRun:
         self._warn_of_taken([key for key in values if key not in self._added])
 
     def _warn_of_taken(self, keys: list[str]) -> None:
-        for key in keys:
+        # A user's own key of a classifier's name wins without a word.
+        for key in (key for key in keys if not key.endswith(SAMPLE_KEYS)):
             message = f"The Trainer logs a {key!r} of its own, so that is shown in place of the value from track()."
             self._warn_once(f"taken {key}", message)
 
-    def _prefer_low_perplexity(self) -> None:
+    def _prefer_low_values(self) -> None:
         arguments = self._trainer.args
-        if arguments.greater_is_better and compat.best_model_goes_by(self._trainer, PERPLEXITY):
+        if arguments.greater_is_better and any(
+            compat.best_model_goes_by(self._trainer, key) for key in LOWER_IS_BETTER
+        ):
             arguments.greater_is_better = False
             self._warn_once(
                 "best model",

@@ -78,14 +78,15 @@ def _is_recomputing() -> bool:
 
 
 def track(trainer: compat.Trainer, shift: bool | None = None) -> Tracker:
-    """Add exact language-model metrics to every training log, evaluation and prediction of a Trainer.
+    """Add exact metrics to every training log, evaluation and prediction of a Trainer.
 
     They are `token_loss`, `perplexity`, `token_accuracy`, `token_entropy` and `target_tokens`, over all ranks and
-    micro-batches. Call it on every rank. Another call returns the same tracker.
+    micro-batches. A classifier gets `sample_loss`, `sample_accuracy` and `samples` instead. Call it on every rank.
+    Another call returns the same tracker.
 
     Args:
-        trainer: A built `Trainer`, or one of a subclass, with a causal, masked or encoder-decoder language model.
-        shift: Whether the logits at t predict the label at t + 1. None infers it from the model, and checks that
+        trainer: A built `Trainer`, or one of a subclass, with a language model or a classifier.
+        shift: Whether the logits at t predict the label at t + 1. None infers it from the model. Either is checked
             against the model's own loss. A batch's `shift_labels` win.
 
     >>> from tempfile import TemporaryDirectory

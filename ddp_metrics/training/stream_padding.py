@@ -1,12 +1,14 @@
 """The repeats with which Accelerate fills up the last round of a stream."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from math import ceil
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ddp_metrics.patching import replaced
 from ddp_metrics.training.loaders import UnknownPadding, is_defined_by
 from ddp_metrics.training.rng import isolated_rng
 
@@ -41,7 +43,7 @@ def real_in_last_batch(loader: Any, sizes: Sequence[int]) -> int:
             raise UnknownPadding("the loop has stopped at its last batch, which may or may not be among the outputs")
         return real if size == sizes[-1] else sizes[-1]
     shard = loader.dataset
-    if not is_defined_by(shard, "accelerate", "IterableDatasetShard") or shard.drop_last:
+    if batch_size_of_a_shard(loader) is None or shard.drop_last:
         return sizes[-1]
     if loader.num_workers > 1:
         raise UnknownPadding("each of its workers fills up its own part of the stream. Use `dispatch_batches=True`")
@@ -49,8 +51,41 @@ def real_in_last_batch(loader: Any, sizes: Sequence[int]) -> int:
     before_last_round = (len(sizes) - 1) * size * shard.num_processes
     in_last_round = _length(shard.dataset, before_last_round + size * shard.num_processes) - before_last_round
     if in_last_round <= 0:
-        raise UnknownPadding("its stream has no length, and cannot be read again. Use `dispatch_batches=True`")
+        raise UnknownPadding("its stream has no length, and cannot be read again. Give it a length")
     return min(max(in_last_round - shard.process_index * size, 0), size)
+
+
+def batch_size_of_a_shard(loader: Any) -> int | None:
+    """This rank's, if every rank reads the whole stream and Accelerate picks out its share. Otherwise None."""
+    if not is_defined_by(shard := getattr(loader, "dataset", None), "accelerate", "IterableDatasetShard"):
+        return None
+    return int(shard.batch_size // (shard.num_processes if shard.split_batches else 1))  # type: ignore[union-attr]
+
+
+class _Counted:
+    """A stream that knows its length once it has been read."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self.drawn = stream, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.drawn = 0
+        for sample in self.stream:
+            self.drawn += 1
+            yield sample
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["stream"], name)
+
+
+def drawn_samples_counted(loader: Any) -> AbstractContextManager[None]:
+    """Inside the block, `real_in_last_batch` need not read the stream again. A worker's count would not reach us."""
+    if batch_size_of_a_shard(loader) is None or loader.num_workers:
+        return nullcontext()
+    return replaced(loader.dataset, "dataset", _Counted(loader.dataset.dataset))
 
 
 def _is_in_a_pass(loader: Any) -> bool:
@@ -70,6 +105,8 @@ def _last_dispatched(loader: Any) -> tuple[int, int]:
 
 
 def _length(stream: Any, most: int) -> int:
+    if isinstance(stream, _Counted):
+        return stream.drawn
     if isinstance(stream, Sized):
         return len(stream)
     # Accelerate keeps no count, so the stream is read once more.

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers import Trainer, TrainerCallback
 
 from ddp_metrics.huggingface import track
-from tests.huggingface.setups import NAMES, close_to, gpt2, llama, ours, padded, right_values, text, trainer_for
+from tests.huggingface.setups import NAMES, close_to, gpt2, llama, ours, padded, right_values, text, trainer_for, warns
 from tests.huggingface.test_models import Bigrams, padded_with_minus_one
 from tests.support.watch import collectives
 
@@ -112,7 +112,8 @@ def tokens_of_ranks_that_share_a_batch(folder, tensor_parallel, is_split):
 
     trainer = trainer_for(llama(), folder, text(8), kind=Shared, gradient_accumulation_steps=1)
     trainer.get_tp_size, trainer.get_cp_size = lambda: tensor_parallel, lambda: 2 // tensor_parallel
-    track(trainer)
+    with warns(*["untested under context parallelism"] * (tensor_parallel == 1)):
+        track(trainer)
     trainer.train()
     return trainer.state.log_history[0]["target_tokens"]
 

@@ -1,5 +1,7 @@
 """An evaluation counts every sample once, or says why it cannot."""
 
+import warnings
+
 import pytest
 from transformers import DataCollatorWithFlattening, EarlyStoppingCallback, TrainerCallback
 from transformers.hyperparameter_search import ALL_HYPERPARAMETER_SEARCH_BACKENDS
@@ -7,6 +9,7 @@ from transformers.trainer_utils import HPSearchBackend
 
 from ddp_metrics.huggingface import track
 from tests.huggingface.setups import (
+    OTHER_LOSS,
     LossOnly,
     Stream,
     close_to,
@@ -19,6 +22,7 @@ from tests.huggingface.setups import (
 )
 
 SPLIT = {"accelerator_config": {"split_batches": True}, "per_device_eval_batch_size": 6}
+SHARDED = {"accelerator_config": {"dispatch_batches": False}}
 
 # What holds the samples, and the Trainer's options.
 LOADERS = {
@@ -27,6 +31,8 @@ LOADERS = {
     "split list": (list, SPLIT),
     "split stream": (Stream, SPLIT),
     "dispatched list": (list, {"accelerator_config": {"dispatch_batches": True}}),
+    "sharded stream": (Stream, SHARDED),
+    "one-shot sharded stream": (lambda samples: Stream(iter(samples)), SHARDED),
     "grouped by length": (list, {"train_sampling_strategy": "group_by_length"}),
     "padding-free": (list, {"parts": {"data_collator": DataCollatorWithFlattening()}, "per_device_eval_batch_size": 3}),
 }
@@ -78,9 +84,21 @@ def targets(samples):
     return sum(len(each["labels"]) - 1 for each in samples)
 
 
-def test_a_stream_that_each_rank_reads_warns_once(run_on):
-    options = {"accelerator_config": {"dispatch_batches": False}}
-    assert run_on(2, check_warning, Stream, options, "dispatch_batches=False")[0][0] > targets(text(5))
+@pytest.mark.sweep
+def test_a_stream_that_several_workers_fill_up_warns_once(run_on):
+    run_on(2, check_warning, Stream, {**SHARDED, "dataloader_num_workers": 2}, "dataloader_num_workers=1")
+
+
+def count_with_one_worker(folder):
+    trainer = trainer_for(llama(), folder, **SHARDED, dataloader_num_workers=1)
+    track(trainer)
+    with warns():
+        return trainer.evaluate(Stream(text(5)))["eval_target_tokens"]
+
+
+@pytest.mark.sweep
+def test_the_cure_for_that_works(run_on):
+    assert run_on(2, count_with_one_worker) == [targets(text(5))] * 2
 
 
 def test_dropping_the_last_batch_warns_once(everywhere):
@@ -138,6 +156,34 @@ def check_best_model(folder, metric, evaluation, options):
 )
 def test_the_best_model_has_the_lowest_perplexity(run_on, size, metric, evaluation, options):
     run_on(size, check_best_model, metric, evaluation, options)
+
+
+@pytest.mark.parametrize("key", ["token_entropy", "eval_token_loss", "sample_loss"])
+def test_lower_is_better_for_each_such_key(tmp_path, key):
+    trainer = trainer_for(llama(), tmp_path, metric_for_best_model=key, greater_is_better=True)
+    with warns("greater_is_better=False"):
+        track(trainer)
+    assert not trainer.args.greater_is_better
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "options", "parts"), [(1, {}, [OTHER_LOSS]), (2, {}, []), (1, {"label_smoothing_factor": 0.5}, [])]
+)
+def test_an_eval_loss_that_should_be_ours_and_is_off_warns_once(tmp_path, batch_size, options, parts):
+    # One sample has one hard target, and the other nine easier ones.
+    samples = [{"input_ids": ids, "labels": ids} for ids in ([3, 4], [5] * 10)]
+    trainer = trainer_for(llama(), tmp_path, per_device_eval_batch_size=batch_size, **options)
+    track(trainer)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        metrics = [trainer.evaluate(samples) for _ in range(2)][0]
+    found = [str(warning.message) for warning in caught if OTHER_LOSS in str(warning.message)]
+    wanted = (
+        f"{metrics['eval_loss']:.4g}",
+        f"{metrics['eval_token_loss']:.4g}",
+        "metric_for_best_model='eval_token_loss'",
+    )
+    assert [all(part in message for part in wanted) for message in found] == [True] * len(parts)
 
 
 def test_a_higher_accuracy_stays_better(tmp_path):

@@ -158,10 +158,36 @@ class MeanOnly(LossOnly):
         return super().forward(input_ids, attention_mask, labels)
 
 
-def test_a_bare_loss_that_is_a_mean(tmp_path):
-    trainer = trainer_for(llama(MeanOnly), tmp_path, text(16), text(5, 1))
+class IgnoresTheDivisor(LossOnly):
+    def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+        _ = {name: value.to(input_ids.device) for name, value in kwargs.items()}
+        return super().forward(input_ids, attention_mask, labels)
+
+
+class DividesInPython(LossOnly):
+    def forward(self, input_ids, attention_mask=None, labels=None, num_items_in_batch=None, **kwargs):
+        divisor = None if num_items_in_batch is None else int(num_items_in_batch.clamp(min=1))
+        return super().forward(input_ids, attention_mask, labels, num_items_in_batch=divisor)
+
+
+def check_kind_of_bare_loss(folder, kind):
+    trainer = trainer_for(llama(kind), folder, text(16), text(5, 1), per_device_eval_batch_size=1)
     track(trainer)
     check_run(trainer, text(16), text(5, 1), warnings=["returns no logits"], keep=without_logits)
+
+
+@pytest.mark.parametrize("kind", [MeanOnly, IgnoresTheDivisor, DividesInPython])
+def test_a_bare_loss_is_right_whether_it_is_divided_or_not(everywhere, kind):
+    everywhere(check_kind_of_bare_loss, kind)
+
+
+def test_a_compiled_bare_loss_of_ones_own_is_left_out(tmp_path):
+    trainer = trainer_for(model := llama(IgnoresTheDivisor), tmp_path, text(8))
+    model.compile(backend="eager")
+    track(trainer)
+    with warns("whether it divides"), torch.compiler.set_stance("force_eager"):
+        trainer.train()
+    assert ours(trainer.state.log_history[0]) == {}
 
 
 def only_the_loss(model):
@@ -169,13 +195,12 @@ def only_the_loss(model):
     return model
 
 
-def classes(samples):
-    return {**padded(samples), "labels": torch.arange(len(samples)) % 2}
+def numbers(samples):
+    return {**padded(samples), "labels": torch.ones(len(samples))}
 
 
-def tags(samples):
-    batch = padded(samples)
-    return {**batch, "labels": batch["input_ids"] % 2}
+def several_labels(samples):
+    return {**padded(samples), "labels": torch.ones(len(samples), 2)}
 
 
 @pytest.mark.parametrize(
@@ -183,8 +208,8 @@ def tags(samples):
     [
         (lambda: only_the_loss(bert()), padded, "not known to be causal"),
         (lambda: only_the_loss(mixtral()), padded, "auxiliary loss"),
-        (lambda: bert(transformers.BertForSequenceClassification), classes, "no token ids"),
-        (lambda: bert(transformers.BertForTokenClassification), tags, "not known to be a language model"),
+        (lambda: bert(transformers.BertForSequenceClassification, num_labels=1), numbers, "no token ids"),
+        (lambda: bert(transformers.BertForSequenceClassification), several_labels, "no token ids"),
     ],
 )
 def test_what_cannot_be_scored_gives_one_warning_and_no_values(tmp_path, build, collator, cause):
@@ -202,7 +227,9 @@ class Penalized(transformers.LlamaForCausalLM):
         return output if labels is None else {"loss": output.loss + 7, "logits": output.logits}
 
 
-@pytest.mark.parametrize(("shift", "warnings"), [(None, ["shift=True"]), (True, []), (False, [])])
+@pytest.mark.parametrize(
+    ("shift", "warnings"), [(None, ["shift=True"]), (True, ["shift=True"]), (False, ["shift=False"])]
+)
 def test_a_loss_that_confirms_no_alignment_leaves_the_inferred_or_the_given(tmp_path, shift, warnings):
     trainer = trainer_for(llama(Penalized), tmp_path, text(16), text(5, 1))
     track(trainer, shift)

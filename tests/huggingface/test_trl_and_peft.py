@@ -1,8 +1,10 @@
 """TRL's trainers and PEFT's adapters. They are imported late, since the default run collects this file without them."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
-from transformers import PreTrainedTokenizerFast, PrinterCallback
+from transformers import PreTrainedTokenizerFast, PrinterCallback, Trainer
 
 from ddp_metrics.huggingface import track
 from tests.huggingface.setups import (
@@ -17,6 +19,7 @@ from tests.huggingface.setups import (
     t5,
     text,
     trainer_for,
+    training_logs,
     warns,
 )
 
@@ -132,14 +135,110 @@ def test_sft_gets_no_further_pass_and_builds_no_logits(tmp_path):
     assert tracked[1:] == ([True] * 4 + [False] * 3, [])
 
 
-def test_dpo_gets_one_warning_and_no_token_metrics(tmp_path):
+def check_reference_pass(folder, is_first, how):
+    class WithKl(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            def reference():
+                with self.model.disable_adapter() if how == "off" else other_adapter(self.model):
+                    self.model(**inputs)
+
+            reference() if is_first else None
+            result = super().compute_loss(model, inputs, return_outputs, **kwargs)
+            None if is_first else reference()
+            return result
+
+    @contextmanager
+    def other_adapter(model):
+        model.set_adapter("reference")
+        yield
+        model.set_adapter("default")
+
+    model = adapted(llama(), "LoraConfig")
+    if how == "switched":
+        model.add_adapter("reference", model.peft_config["default"])
+    trainer = trainer_for(model, folder, text(16), text(5, 1), kind=WithKl)
+    track(trainer)
+    check_run(trainer, text(16), text(5, 1))
+
+
+@pytest.mark.parametrize(("is_first", "how"), [(True, "off"), (False, "off"), (True, "switched")])
+def test_a_reference_pass_is_not_scored(everywhere, is_first, how):
+    everywhere(check_reference_pass, is_first, how)
+
+
+def check_streams_under_sft(folder):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    train, evaluation = (Dataset.from_list(samples).to_iterable_dataset() for samples in (text(16), text(5, 1)))
+    chosen = {"bf16": False, "max_steps": 1, "accelerator_config": {"dispatch_batches": False}}
+    sets = {"train_dataset": train, "eval_dataset": evaluation}
+    trainer = SFTTrainer(llama(), arguments(folder, SFTConfig, **chosen), processing_class=tokenizer(), **sets)
+    track(trainer)
+    with warns():
+        assert ours(trainer.evaluate()) == close_to(right_values(llama(), text(5, 1), prefix="eval_"))
+
+
+def test_a_stream_under_sft_counts_each_sample_once(everywhere):
+    everywhere(check_streams_under_sft)
+
+
+def preference_trainer(folder, logged):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
-    pairs = Dataset.from_list([{"prompt": "w3 w4 ", "chosen": "w5 w6 ", "rejected": "w7 "}] * 16)
-    given = arguments(tmp_path, DPOConfig, bf16=False)
-    trainer = DPOTrainer(llama(), llama(), given, train_dataset=pairs, processing_class=tokenizer())
-    track(trainer)
-    with warns("no token metrics"):
+    class WithMargins(DPOTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            with torch.no_grad():
+                logged("margin", self.model.lm_head.weight.sum() + torch.arange(2.0 + self.args.process_index))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    pairs = [{"prompt": f"w{3 + index % 5} w4 ", "chosen": "w5 w6 ", "rejected": "w7 "} for index in range(16)]
+    given, data = arguments(folder, DPOConfig, bf16=False, learning_rate=0.1), Dataset.from_list(pairs)
+    return WithMargins(llama(), llama(), given, train_dataset=data, processing_class=tokenizer())
+
+
+def reward_trainer(folder, logged):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    def length(completions, **_):
+        logged("length", rewards := [float(len(completion)) for completion in completions])
+        return rewards
+
+    prompts = Dataset.from_list([{"prompt": f"w{3 + index} w4"} for index in range(8)])
+    given = arguments(folder, GRPOConfig, bf16=False, learning_rate=0.1, num_generations=2, max_completion_length=4)
+    return GRPOTrainer(llama(), length, given, train_dataset=prompts, processing_class=tokenizer())
+
+
+def alignment_outcome(folder, build, is_tracked):
+    seen = {}
+
+    def logged(name, values):
+        seen.setdefault(trainer.state.global_step, []).extend(map(float, values))
+        if is_tracked:
+            track(trainer).log(name, values)
+
+    trainer = build(folder, logged)
+    trainer.remove_callback(PrinterCallback)
+    if is_tracked:
+        track(trainer)
+    with warns(*["no token metrics"] * is_tracked):
         trainer.train()
-    assert [ours(each) for each in trainer.state.log_history] == [{}] * 3
+    logs = [{key: value for key, value in logs.items() if "time" not in key} for logs in training_logs(trainer)]
+    return [parameter.tolist() for parameter in trainer.model.parameters()], logs, seen
+
+
+@pytest.mark.parametrize(("build", "name"), [(preference_trainer, "margin"), (reward_trainer, "length")])
+def test_dpo_and_grpo_change_in_nothing_and_gain_exact_values(everywhere, build, name):
+    tracked, (weights, plain_logs, _) = (
+        everywhere(alignment_outcome, build, True),
+        everywhere(alignment_outcome, build, False)[0],
+    )
+    found = [logs.pop(name) for logs in tracked[0][1]]
+    assert (tracked[0][0], tracked[0][1]) == (
+        weights,
+        [pytest.approx(logs, rel=0, abs=0, nan_ok=True) for logs in plain_logs],
+    )
+    of_steps = [[value for _, _, seen in tracked for value in seen[step]] for step in range(2)]
+    assert found == [pytest.approx(sum(values) / len(values)) for values in of_steps]
