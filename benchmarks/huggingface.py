@@ -41,7 +41,7 @@ def _timing(seconds: np.ndarray) -> Timing:
 
 
 def _clock_at_each_log(model: torch.nn.Module, tokens: torch.Tensor, setting: Setting) -> list[tuple[float, float]]:
-    """The time, and how much has been spent in our code so far. The first step, which checks the shift, only starts it."""
+    """The time, and how much has been spent in our code so far. The first step, with its checks, is left out."""
     from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
     from ddp_metrics.huggingface import track

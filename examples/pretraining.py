@@ -9,6 +9,7 @@ Run it again with more `--steps`, on any number of ranks, and it goes on from it
 import argparse
 import os
 import resource
+from math import prod
 from pathlib import Path
 
 import torch
@@ -83,8 +84,15 @@ def sharded(model, mesh):
 
 def own_squares(tensors):
     """This rank's share of their sum of squares. Where several ranks hold the same shard, each takes a part."""
-    shares = [tensor.to_local().square().sum() * tensor.device_mesh.size() for tensor in tensors]
-    return torch.stack(shares).sum().detach() / dist.get_world_size()
+    total = 0
+    for tensor in tensors:
+        shards = prod(
+            size
+            for size, how in zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+            if not how.is_replicate()
+        )
+        total += tensor.detach().to_local().square().sum() * shards / dist.get_world_size()
+    return total
 
 
 def clip_and_step(model, optimizer):
@@ -112,7 +120,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--tensor-parallel", type=int, default=1)
-    parser.add_argument("--bad-step", type=int, default=7, help="the step at which one rank's loss is made NaN")
+    parser.add_argument("--bad-step", type=int, help="a step at which to make one rank's loss NaN, to see it skipped")
     parser.add_argument("--peak-flops", type=float, default=989e12, help="of one device; this is an H100's in bf16")
     parser.add_argument("--output", type=Path, default="runs/pretraining")
     options = parser.parse_args()
@@ -128,6 +136,7 @@ def main():
     torch.manual_seed(0)
     model = sharded(Model().to(device), mesh)
     optimizer = torch.optim.Adam(model.parameters(), 0.01, foreach=False)
+    # The MFU counts the tokens that are trained on, so neither padding nor a skipped step.
     flops = {"flops_per_token": 6 * sum(map(torch.numel, model.parameters())), "peak_flops": options.peak_flops}
     writer = SummaryWriter(options.output) if is_main else None
 
@@ -170,10 +179,10 @@ def main():
             reporter.step()
 
             if step % EVALUATE_EVERY == 0:
-                with reporter.evaluating(), torch.no_grad():
+                with reporter.evaluating(), torch.no_grad():  # with dropout, call `model.eval()` too
                     for inputs, labels, _ in own_rows(range(10**6, 10**6 + 3), mesh["dp"]):
                         reporter.log("val/loss", model(inputs, labels)[0], weight=(labels != IGNORED) & counts_tokens)
-                model.reshard()
+                model.reshard()  # with no backward pass, FSDP2 leaves the root's parameters gathered
             if step % SAVE_EVERY == 0:
                 with reporter.paused():
                     state = training_state(model, optimizer, step, reports)

@@ -69,7 +69,7 @@ def test_pretraining_logs_what_one_process_does_across_a_resume(tmp_path, first,
     # The first run's last checkpoint is that of step 8, inside an interval that has a skipped step.
     logged = defaultdict(list)
     for (size, tensor_parallel), steps in [(first, 8), (second, 15)]:
-        options = "--steps", steps, "--tensor-parallel", tensor_parallel, "--output", tmp_path
+        options = "--bad-step", 7, "--steps", steps, "--tensor-parallel", tensor_parallel, "--output", tmp_path
         python(*torchrun(size), EXAMPLES / "pretraining.py", *options, env=ON_CPU, deadline=600)
         for name, points in read_scalars(tmp_path).items():
             logged[name] += [point for point in points if point[0] != 8]

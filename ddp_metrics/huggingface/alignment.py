@@ -103,7 +103,7 @@ class AlignmentFinder:
     def matches(
         self, loss: Tensor, divisor: Tensor | float | None, logits: Tensor, labels: Tensor
     ) -> list[Alignment] | None:
-        """The alignments whose cross-entropy is the model's loss, the closest first. None if that loss tells nothing."""
+        """The alignments whose cross-entropy is the model's loss, the closest first. None if it tells nothing."""
         candidates = [Alignment.NEXT, Alignment.SAME_PLACE]
         if logits.shape[1] > labels.shape[1] and not self._has_virtual_tokens:
             candidates.append(Alignment.NEXT_WITHOUT_FIRST)

@@ -218,7 +218,9 @@ def _size_of_parallelism(trainer: Trainer, kind: str) -> int:
 def untested_parallelism(trainer: Trainer) -> list[str]:
     """The kinds in use that do not run on a CPU, and so have never been tried with `track`."""
     in_use = {
+        "DeepSpeed on several ranks": trainer.is_deepspeed_enabled and trainer.args.world_size > 1,
         "FSDP": trainer.is_fsdp_enabled,
+        "tensor parallelism": trainer.get_tp_size() > 1,
         "context parallelism": _size_of_parallelism(trainer, "cp") > 1,
         "sequence parallelism": _size_of_parallelism(trainer, "sp") > 1,
     }

@@ -1,4 +1,4 @@
-"""Finds out whether a model divides its loss by `num_items_in_batch`. The Trainer passes that whether it does or not."""
+"""Finds out whether a model divides its loss by `num_items_in_batch`. The Trainer passes that in any case."""
 
 from typing import Any, Final
 

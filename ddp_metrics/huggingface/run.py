@@ -121,7 +121,7 @@ class TrackedRun:
                 self._warn_once(
                     "other loss",
                     f"The Trainer's own `{prefix}_loss` is {theirs:.4g}, but the mean over all targets, `{key}`, is "
-                    f"{self._added[key]:.4g}. To choose checkpoints by the latter, pass `metric_for_best_model={key!r}`.",
+                    f"{self._added[key]:.4g}. To choose checkpoints by that, pass `metric_for_best_model={key!r}`.",
                 )
 
     def interval_ends(self) -> dict[str, float]:

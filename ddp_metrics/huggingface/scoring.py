@@ -124,8 +124,8 @@ class Scorer:
         cause = "The model returns no logits" if forward.logits is None else "The model's loss overwrites its logits"
         self._warn_once(
             "bare loss",
-            f"{cause}, so track() takes its loss for the plain cross-entropy of the labels. It logs no `token_accuracy` "
-            "or `token_entropy` from it.",
+            f"{cause}, so track() takes its loss for the plain cross-entropy of the labels. It logs no "
+            "`token_accuracy` or `token_entropy` from it.",
         )
         self._has_plain_loss = True
         counts_first = labels.are_shifted or self._shift is False or self.facts.has_virtual_tokens

@@ -56,6 +56,7 @@ OF_CALLBACKS: Final[Internals] = {
     "_logger_connector.on_batch_start": ("batch", "dataloader_idx"),
     "_logger_connector._callback_metrics": None,
     **dict.fromkeys(f"{_EPOCH_LOOP}.{name}" for name in ("_batches_that_stepped", "_results", "batch_progress")),
+    **dict.fromkeys(f"{loop}._results" for loop in EVALUATION_LOOPS),
 }
 OF_THE_MIXIN: Final[Internals] = {
     **dict.fromkeys(
@@ -291,24 +292,27 @@ def diverted(module: Any, take: Callable[..., None], *, converts: bool) -> Itera
 
 
 @contextmanager
-def records_unchanged(trainer: Any, synced_on_step: Callable[[str], None]) -> Iterator[None]:
+def records_unchanged(trainer: Any, logged_on_step: Callable[[str, bool], None]) -> Iterator[None]:
     """Inside the block, what Lightning's own `self.log` is given counts for nothing.
 
-    The calls still run, since each may be a collective or make one due. `synced_on_step` is told the name of each value
-    that has reached the other ranks that way.
+    The calls still run, since each may be a collective or make one due. `logged_on_step` is told the name of each value
+    that was meant for a step, and whether it has reached the other ranks.
     """
     results = trainer._results
     found = results.log
 
     def log(hook: str, name: str, value: Any, **options: Any) -> None:
-        before = {key: (entry.metric_state, entry._forward_cache) for key, entry in results.items()}
+        before = {key: entry.metric_state for key, entry in results.items() if entry.meta.name == name}
         found(hook, name, value, **options)
-        if is_synced := isinstance(value, Tensor) and options["on_step"] and options["sync_dist"]:
-            synced_on_step(name)
+        is_synced = isinstance(value, Tensor) and options["sync_dist"] and not options["rank_zero_only"]
+        if options["on_step"]:
+            logged_on_step(name, is_synced)
         for key, entry in results.items():
-            states, step_value = before.get(key, (entry._defaults, None))
-            vars(entry).update({field: state.to(entry.device, copy=True) for field, state in states.items()})
-            entry._forward_cache = entry._forward_cache if is_synced else step_value
+            if entry.meta.name == name:
+                states = before.get(key, entry._defaults).items()
+                vars(entry).update({field: state.to(entry.device, copy=True) for field, state in states})
+                # Lightning would write an earlier step's value again.
+                entry._forward_cache = entry._forward_cache if is_synced else None
 
     with replaced(results, "log", log):
         yield
@@ -358,6 +362,11 @@ def running_evaluation_loop(trainer: Any) -> Any:
 
 def combined_loader_of(loop: Any) -> Any:
     return loop._combined_loader
+
+
+def forget_training_loader(trainer: Any) -> None:
+    """So that Lightning sets it up again. Reading `estimated_stepping_batches` may have done that already."""
+    trainer.fit_loop._combined_loader = None
 
 
 def batches_read_ahead(loop: Any) -> int:

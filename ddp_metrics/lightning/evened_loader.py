@@ -58,24 +58,34 @@ class EvenedLoader:
         is_sure = not self._is_resumed and all(map(_has_a_true_length, combined.flattened))
         has_own = True
         if self._is_resumed and self._until == "last":
-            first = list(islice(batches, 1))
             # This rank may have run out before the checkpoint, and then needs something to repeat.
-            has_own = bool(first)
-            if any(RollCall("Lockstep", None).answers("after a resume", int(has_own))):
-                batches = chain(first or [self._borrowed_batch()], batches if has_own else ())
+            has_own = bool(first := list(islice(batches, 1)))
+            have_own = RollCall("Lockstep", None).answers("after a resume", int(has_own))
+            borrowed = self._borrowed_batches(is_needed=not has_own) if 0 < sum(have_own) < len(have_own) else []
+            batches = chain(first, batches) if has_own else iter(borrowed)
         steps = enumerate(steps_of(batches, own_length if is_sure else UNKNOWN_LENGTH, self._until))
         self._steps = (((batch, place, 0), is_real and has_own) for place, (batch, is_real) in steps)
         self._is_resumed = False
         return combined
 
-    def _borrowed_batch(self) -> Any:
-        """The first of a new pass. The loaders are left as they were."""
-        states = [(loader, loader.state_dict()) for loader in self._combined.flattened if hasattr(loader, "state_dict")]
+    def _borrowed_batches(self, *, is_needed: bool) -> list[Any]:
+        """The first of a new pass, if there is one. The loaders are left as they were."""
+        # On all ranks, since a loader's `state_dict` may be a collective.
+        states = [(loader, loader.state_dict()) for loader in self._loaders_with_state()]
+        if not is_needed:
+            return []
         self._stock.__iter__(self._combined)
-        batch = self._stock.__next__(self._combined)[0]
+        steps = list(islice(iter(self._stock.__next__.__get__(self._combined), None), 1))
         for loader, state in states:
             loader.load_state_dict(state)
-        return batch
+        return [step[0] for step in steps]
+
+    def _loaders_with_state(self) -> list[Any]:
+        return [loader for loader in self._combined.flattened if hasattr(loader, "state_dict")]
+
+    @property
+    def has_run_out_of_a_saved_loader(self) -> bool:
+        return not all(self.are_real) and bool(self._loaders_with_state())
 
     def _loader_by_loader(self, own_steps: Iterator[Step]) -> Iterator[tuple[Step, bool]]:
         upcoming = next(own_steps, None)

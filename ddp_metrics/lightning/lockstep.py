@@ -61,6 +61,8 @@ class Lockstep(Callback):
         compat.require_internals(trainer, "Lockstep", compat.OF_LOCKSTEP)
         # It goes first, so that a repeat is known as such before any other callback sees it.
         compat.set_callbacks(trainer, sorted(compat.callbacks_of(trainer), key=lambda callback: callback is not self))
+        if stage == "fit":
+            compat.forget_training_loader(trainer)
         moments = [(loop, "reset") for loop in compat.evaluation_loops(trainer) if evens_evaluation]
         for loop, method in [(trainer.fit_loop, compat.BEFORE_TRAINING_BATCHES), *moments]:
             self._undo.append(wrap(loop, method, partial(preceded_by, partial(self._even_out, trainer, loop))))
@@ -102,6 +104,16 @@ class Lockstep(Callback):
         # The backward pass must run, since the other ranks wait for its collectives.
         if self._muting is not None and loss.requires_grad:
             loss.register_hook(torch.zeros_like)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        evened = self._evened.get(trainer.fit_loop)
+        if evened is not None and evened.has_run_out_of_a_saved_loader and not trainer.is_last_batch:
+            self._warn_once(
+                "loader state",
+                "Lightning saves only rank 0's loader state, and rank 0 has run out of batches. Resumed from this "
+                "checkpoint, the other ranks would go on from the wrong place, unless the loader's `state_dict()` "
+                "gathers all ranks' places. Otherwise give rank 0 the longest shard.",
+            )
 
     def _unmute(self, *_: Any, **__: Any) -> None:
         muting, self._muting = self._muting, None

@@ -38,7 +38,7 @@ def muted(trainer: Trainer, warn_once: WarnOnce) -> Iterator[None]:
         return
     updates = _Updates(list(held_metrics(trainer).values()))
     with ExitStack() as stack:
-        stack.enter_context(compat.records_unchanged(trainer, partial(_warn_of_synced_step, warn_once)))
+        stack.enter_context(compat.records_unchanged(trainer, partial(_warn_of_step_value, warn_once)))
         # All but the first of these are wrapped in the class, since a checkpoint may pickle the instances.
         for metric in updates.held.values():
             stack.enter_context(replaced(metric, "update", partial(updates.update, metric, metric.update)))
@@ -54,13 +54,13 @@ def muted(trainer: Trainer, warn_once: WarnOnce) -> Iterator[None]:
         metric.reset()
 
 
-def _warn_of_synced_step(warn_once: WarnOnce, name: str) -> None:
-    warn_once(
-        ("synced repeat", name),
-        f"On step, {name!r} includes the value of a repeated batch, since with `sync_dist=True` Lightning takes every "
-        "rank's. Put `ExactLogging` first among the module's bases.",
-        on_any_rank=True,
-    )
+def _warn_of_step_value(warn_once: WarnOnce, name: str, is_synced: bool) -> None:
+    cure = "Put `ExactLogging` first among the module's bases, and leave out `rank_zero_only`."
+    if is_synced:
+        problem = "includes the value of a repeated batch, since with `sync_dist=True` Lightning takes every rank's"
+    else:
+        problem = "is rank 0's alone, so it is not written once that rank has run out of batches"
+    warn_once(("repeat on step", name), f"On step, {name!r} {problem}. {cure}", on_any_rank=is_synced)
 
 
 class _Updates:

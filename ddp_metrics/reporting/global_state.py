@@ -88,6 +88,10 @@ class GlobalState:
         resume = None
         if self._reporter is not None and state.get("reporter") is not None:
             resume = self._reporter.checked(state["reporter"])
+        elif self._reporter is not None:
+            warn_on_main(
+                "The saved state is that of metrics alone, so the Reporter keeps its step and its logged values."
+            )
         saved.load(self._members().members, state["metrics"], strict=False, warn=warn_on_main)
         if resume is not None:
             resume()

@@ -189,8 +189,8 @@ class PendingReading:
             for name in logged.left_out:
                 warn(
                     ("transform", name),
-                    f"{name!r} is left out of the report, because some ranks lack its `transform`. Log it with that "
-                    "on every rank, with weight 0 where there is no data.",
+                    f"{name!r} is left out of the report, because some ranks have not logged it with its `transform` "
+                    "in this run. Log it on every rank, with weight 0 where there is no data.",
                 )
         values = joined(numbers)
         with_data = values.copy()

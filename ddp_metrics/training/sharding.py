@@ -10,7 +10,8 @@ def has_a_sharded_model() -> bool:
         return False
 
     def is_there() -> bool:
-        kinds = set(map(type, gc.get_objects()))
+        # Frozen objects are not listed, but FSDP2 makes a class for each kind of module that it shards.
+        kinds = {*map(type, gc.get_objects()), *fsdp.FSDPModule.__subclasses__() * bool(gc.get_freeze_count())}
         return any(issubclass(kind, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)) for kind in kinds)
 
     if not is_there():

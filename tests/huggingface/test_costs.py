@@ -112,7 +112,7 @@ def tokens_of_ranks_that_share_a_batch(folder, tensor_parallel, is_split):
 
     trainer = trainer_for(llama(), folder, text(8), kind=Shared, gradient_accumulation_steps=1)
     trainer.get_tp_size, trainer.get_cp_size = lambda: tensor_parallel, lambda: 2 // tensor_parallel
-    with warns(*["untested under context parallelism"] * (tensor_parallel == 1)):
+    with warns(f"untested under {'context' if tensor_parallel == 1 else 'tensor'} parallelism"):
         track(trainer)
     trainer.train()
     return trainer.state.log_history[0]["target_tokens"]

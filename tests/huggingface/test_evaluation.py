@@ -176,7 +176,7 @@ def test_an_eval_loss_that_should_be_ours_and_is_off_warns_once(tmp_path, batch_
     track(trainer)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        metrics = [trainer.evaluate(samples) for _ in range(2)][0]
+        metrics, _ = (trainer.evaluate(samples) for _ in range(2))
     found = [str(warning.message) for warning in caught if OTHER_LOSS in str(warning.message)]
     wanted = (
         f"{metrics['eval_loss']:.4g}",

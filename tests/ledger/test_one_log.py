@@ -138,13 +138,14 @@ def test_random_keys_that_come_and_go(ranks, tmp_path, through, size):
         assert ranks(size, follow_the_table, through, seed, tmp_path) == [(expected, [])] * size
 
 
+# With a weight, because a call that Lightning refuses too gets its error.
 BAD_CALLS = [
-    ({"value": "text"}, "must be a real number"),
+    ({"value": "text", "weight": 1}, "must be a real number"),
     ({"value": [1.0, "2"], "weight": [1, 1]}, "must hold real numbers"),
     ({"value": [torch.ones(())], "weight": [1]}, "torch.stack"),
     ({"weight": -1}, "not negative"),
     ({"value": torch.ones(2, 3), "weight": torch.ones(2)}, "does not fit"),
-    ({"reduce_fx": "median"}, "mean, sum, max or min"),
+    ({"reduce_fx": "median", "weight": 1}, "mean, sum, max or min"),
     ({"transform": 2}, "must be a function"),
     ({"group": 3}, "must be a name"),
     ({"value": torch.ones(2), "group": torch.arange(2)}, "must be a name"),
@@ -162,7 +163,7 @@ def make_bad_calls(rank, through, folder):
                 with pytest.raises(Exception, match=f"'{name}'.*{message}"):
                     log(name, **{"value": 5.0, **arguments})
         with pytest.raises(Exception, match=r"'old'.*reduce_fx"):
-            log("old", 5.0, reduce_fx="max")
+            log("old", 5.0, weight=1, reduce_fx="max")
         log("old", 3.0, weight=1)
         log("new", 7.0, reduce_fx="max")
 

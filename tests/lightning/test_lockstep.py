@@ -312,3 +312,20 @@ def test_lockstep_as_a_loader_warns_of_its_empty_second_epoch():
     with pytest.warns(UserWarning, match="add the callback `Lockstep`") as caught:
         recording_trainer(max_epochs=3).fit(scripted(), lockstep([1.0]))
     assert sum("Lockstep" in str(warning.message) for warning in caught) == 1
+
+
+class AsksForTheSteps(pl.Callback):
+    def setup(self, trainer, module, stage):
+        self.steps = trainer.estimated_stepping_batches
+
+
+def log_with_rank_0_short(rank, folder):
+    saver = pl.callbacks.ModelCheckpoint(folder, every_n_train_steps=3)
+    fitter = recording_trainer(callbacks=[AsksForTheSteps(), Lockstep(), saver], enable_checkpointing=True)
+    with our_warnings() as warnings:
+        fitter.fit(scripted(lambda module, batch: module.log("x", batch), mixins=()), Resumable(SHARDS[1 - rank]))
+    return fitter.logger.series, ["not written" in warnings[0], "loader state" in warnings[1]] if warnings else []
+
+
+def test_once_rank_0_has_run_out_its_values_stop_and_its_loader_state_is_named(ranks, tmp_path):
+    assert ranks(2, log_with_rank_0_short, tmp_path)[0] == ({"x": [(0, 10), (1, 20)]}, [True, True])

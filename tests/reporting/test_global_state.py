@@ -255,3 +255,8 @@ def load_before_the_group(rank, saved):
 
 def test_a_state_that_is_loaded_before_the_process_group_counts_once(ranks):
     assert ranks(2, load_before_the_group, saved_at_step_4()) == [[(5, report_of([4, 5]))]] * 2
+
+
+def test_a_reporter_that_is_given_the_state_of_metrics_alone_says_so():
+    with pytest.warns(UserWarning, match="keeps its step"):
+        GlobalState(Reporter(dm.Total(), every=1)).load_state_dict(GlobalState(dm.Total()).state_dict())

@@ -26,7 +26,7 @@ def run(name="loss"):
 
 def progress_fields(report, total):
     values = report.values
-    return line_of(report, Reading(values, values, set(values), True, True, {}), total, None).fields
+    return line_of(report, Reading(values, values, set(values), True, True, {}, {}), total, None).fields
 
 
 def test_the_fields_of_a_line():

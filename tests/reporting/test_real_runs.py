@@ -12,7 +12,6 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import ddp_metrics as dm
 from ddp_metrics import MeanLoss, MetricCollection, Reporter
-from ddp_metrics.reporting import intervals
 from tests.core.own_metrics import Mean
 from tests.support.trainers import our_warnings
 from tests.support.watch import collectives, log_lines
@@ -90,7 +89,8 @@ def test_a_nan_from_the_data_is_shown():
     members = {"loss": MeanLoss(), "skipped": MeanLoss(nonfinite="skip"), "own": Mean(), "by": dm.GroupedMean(2)}
     metrics = MetricCollection(members)
     metrics.update(torch.tensor(nan), group=1)
-    assert one_report(metrics).lines == [["step 1", "loss nan", "own nan", "skipped nan", "by/1 nan"]]
+    warning = "The report at step 1 leaves out NaN or infinite values: 1 from 'skipped'."
+    assert one_report(metrics).lines == [[warning], ["step 1", "loss nan", "own nan", "skipped nan", "by/1 nan"]]
 
 
 def test_a_running_metric_keeps_its_value():
@@ -169,7 +169,7 @@ def test_a_report_that_was_due_at_the_save_comes_first(ranks, is_saved_before, r
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(intervals, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("ddp_metrics.reporting.stopwatch.perf_counter", lambda: now[0])
     return now
 
 

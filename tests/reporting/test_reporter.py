@@ -11,7 +11,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 import ddp_metrics as dm
 from ddp_metrics import MeanLoss, MetricCollection, Reporter, optimizer_steps
-from ddp_metrics.reporting import intervals
 from tests.support.watch import collectives, log_lines, no_host_sync, read_scalars
 from tests.training.test_samples import Stream
 
@@ -157,7 +156,7 @@ def test_every_shape_of_result_is_flattened():
 
 def test_the_rate_is_that_of_the_interval(monkeypatch):
     clock = iter([0.0, 10.0, 14.0, 14.5])
-    monkeypatch.setattr(intervals, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr("ddp_metrics.reporting.stopwatch.perf_counter", lambda: next(clock))
     assert [report.steps_per_second for report in reports_of(MeanLoss(), [2, 3], every=2)] == [0.5, 2]
 
 

@@ -135,11 +135,11 @@ def roll_back(rank):
     with log_lines():
         recipe = recipes_of("reports")["train_with_rollback"]
     with log_lines() as lines:
-        recipe(model, train_step, [1.0, 1.0 + 98 * rank, 70.0, 2.0, 3.0])
+        recipe(model, train_step, [1.0, 1.0, 1.0, 1.0 + 98 * rank, 70.0, 70.0, 2.0, 3.0], every=2)
     return model.weight.item(), [" ".join(line.split(" | ")[:2]) for line in lines]
 
 
 def test_rolling_back_after_a_spike(ranks):
-    # The spike of step 2 is acted on a step later. That step is taken back too, and causes no second rollback.
-    lines = ["step 1 loss 1", "step 2 loss 50", "step 3 loss 70", "step 1 loss 2", "step 2 loss 3"]
-    assert ranks(2, roll_back) == [(2, lines), (2, [])]
+    # The spike of step 4 is acted on two steps later, when the snapshot of step 4 holds it. So it goes back to step 2.
+    lines = ["step 2 loss 1", "step 4 loss 25.5", "step 6 loss 70", "step 4 loss 2.5"]
+    assert ranks(2, roll_back) == [(4, lines), (4, [])]
