@@ -25,6 +25,8 @@ def test_deepspeed(ranks, tmp_path, stage):
     pytest.importorskip("deepspeed")
     # Without an accelerator, Accelerate runs DeepSpeed on one process only.
     ranks(1, _on_a_rank, check_deepspeed, tmp_path, stage, deadline=240)
+    # DeepSpeed keeps its process group, and patches torch.
+    ranks.close()
 
 
 def test_under_fsdp_it_says_once_that_it_is_untested(tmp_path):
