@@ -20,7 +20,8 @@ SAMPLE_LOSS, SAMPLE_ACCURACY, SAMPLES = "sample_loss", "sample_accuracy", "sampl
 SAMPLE_KEYS: Final = (SAMPLE_LOSS, SAMPLE_ACCURACY, SAMPLES)
 OF_SAMPLES: Final = (f"ddp_metrics/{SAMPLE_LOSS}", f"ddp_metrics/{SAMPLE_ACCURACY}")
 """What a classifier's sums go by, since users may log values of their own under the plain names."""
-LOWER_IS_BETTER: Final = (LOSS, PERPLEXITY, ENTROPY, SAMPLE_LOSS)
+LOWER_IS_BETTER: Final = (PERPLEXITY, ENTROPY)
+"""The Trainer knows that of the names that end in "loss", so there a higher one is the user's choice."""
 
 _SAVED_CLASS: Final = "Tracker"
 _VERSION: Final = 2

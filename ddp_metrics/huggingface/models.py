@@ -5,14 +5,16 @@ from itertools import takewhile
 from typing import Any, Final, NamedTuple
 
 from torch import Tensor
-from torch.nn import DataParallel, Embedding, Module
+from torch.nn import Embedding, Module
 
 from ddp_metrics.huggingface.compat import PreTrainedModel
+from ddp_metrics.huggingface.divisor import WatchedDivisor
 
 IGNORED: Final = -100
 DIVISOR: Final = "num_items_in_batch"
 # The attributes under which DDP, DeepSpeed, FSDP and the compiler hold the module that they wrap.
 _WRAPPED: Final = ("module", "_fsdp_wrapped_module", "_orig_mod")
+_MAIN_INPUTS: Final = ("input_ids", "pixel_values", "input_values", "input_features", "inputs_embeds")
 
 
 def with_unwrapped(model: Module) -> list[Module]:
@@ -22,12 +24,10 @@ def with_unwrapped(model: Module) -> list[Module]:
     return [model] if inner is None else [model, *with_unwrapped(inner)]
 
 
-def runs_plainly(layers: list[Module]) -> bool:
-    """Whether the model's code gets the very arguments of a call, and is not compiled for their types."""
-    return not any(
-        isinstance(layer, DataParallel) or hasattr(layer, "_orig_mod") or vars(layer).get("_compiled_call_impl")
-        for layer in layers
-    )
+def main_input_of(batch: object) -> object:
+    """The tensor that tells a pass on this batch from one on other data. If it has none, an object that nothing is."""
+    found = (batch[name] for name in _MAIN_INPUTS if isinstance(batch, Mapping) and name in batch)
+    return next(found, object())
 
 
 class ModelFacts(NamedTuple):
@@ -42,12 +42,11 @@ class ModelFacts(NamedTuple):
     adapted: list[Any]
     """Modules that tell which adapters are in use."""
 
-    def adapters_in_use(self) -> list[Any]:
-        """It changes when they are turned off or switched, as for a reference pass."""
-        return [
-            [repr(vars(module).get(name)) for name in ("_adapters_disabled", "_disable_adapters", "_active_adapter")]
-            for module in self.adapted
-        ]
+    def adapters_in_use(self, inputs: object) -> list[Any]:
+        """For a batch or for a pass's keywords. It changes when they are turned off or switched, as for a reference."""
+        names = "_adapters_disabled", "_disable_adapters", "_active_adapter"
+        chosen = inputs.get("adapter_names") if isinstance(inputs, Mapping) else None
+        return [chosen, *(repr(vars(module).get(name)) for module in self.adapted for name in names)]
 
 
 def facts_of(model: Module) -> ModelFacts:
@@ -69,7 +68,7 @@ def facts_of(model: Module) -> ModelFacts:
             for adapter in adapters
         ),
         any(getattr(config, "output_router_logits", False) for config in configs),
-        bool(pretrained) and _is_stock(pretrained[0]),
+        _has_a_stock_forward(with_unwrapped(model)[-1]),
         # PEFT's model knows of prompts, and any one adapted layer of the rest.
         [
             module
@@ -79,8 +78,9 @@ def facts_of(model: Module) -> ModelFacts:
     )
 
 
-def _is_stock(model: Module) -> bool:
-    return str(model.forward.__module__).startswith(("transformers.", "liger_kernel."))
+def _has_a_stock_forward(model: Any) -> bool:
+    called = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    return str(type(called).forward.__module__).startswith(("transformers.", "liger_kernel."))
 
 
 def _is_causal(model: PreTrainedModel) -> bool | None:
@@ -118,6 +118,8 @@ class ForwardPass(NamedTuple):
     """The tokens of the whole accumulation window, if the model was told to divide by them. Some do not."""
     has_auxiliary_loss: bool
     has_gradients: bool
+    loss_node: Any
+    """The end of the loss's autograd graph."""
     logits: Tensor | None
     log_probs: Tensor | None
     label_mask: Tensor | None
@@ -134,7 +136,11 @@ def forward_pass(keywords: Mapping[str, Any], output: object, *, has_gradients: 
         names = [*("loss", "aux_loss", "z_loss")[: len(losses)], "logits"]
         output = dict(zip(names, parts, strict=False))
     # A model that skips its logits may leave an empty tensor or some other object in their place.
-    tensors = {key: value.detach() for key, value in output.items() if isinstance(value, Tensor) and value.numel()}
+    tensors = {
+        key: value.as_subclass(Tensor).detach() if isinstance(value, WatchedDivisor) else value.detach()
+        for key, value in output.items()
+        if isinstance(value, Tensor) and value.numel()
+    }
     divisor = keywords.get(DIVISOR)
     return ForwardPass(
         tensors.get("loss"),
@@ -142,5 +148,6 @@ def forward_pass(keywords: Mapping[str, Any], output: object, *, has_gradients: 
         divisor.reshape(-1)[0] if isinstance(divisor, Tensor) else divisor,
         bool(keywords.get("output_router_logits")) or any(str(key).endswith("_loss") for key in tensors),
         has_gradients,
+        getattr(output.get("loss"), "grad_fn", None),
         *map(tensors.get, ("logits", "log_probs", "label_mask", "entropy", "is_top1")),
     )

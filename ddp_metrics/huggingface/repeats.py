@@ -1,6 +1,6 @@
 """Keeps the repeats that even out the ranks from counting in an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -34,7 +34,7 @@ class Repeats:
         if (real := self._mask_for(value)) is None:
             self._warn_once(
                 f"repeats in {name}",
-                f"The evaluation's {name!r} is not exact: the loader fills up its last batch with repeats, and this "
+                f"The evaluation's {name.removeprefix('ddp_metrics/')!r} is not exact: the loader fills up its last batch with repeats, and this "
                 "value cannot be split by sample. It is exact with an evaluation batch size of 1.",
                 on_any_rank=True,
             )
@@ -85,8 +85,8 @@ class RepeatFinder:
         """None for one that is sharded with no padding, as by files or by its own code."""
         if (size := batch_size_of_a_shard(self._loader)) is None:
             return None
-        if self._loader.num_workers > 1:
-            self._warn("each of the loader's workers fills up its part of the stream. Set `dataloader_num_workers=1`")
+        if self._loader.num_workers > isinstance(self._loader.dataset.dataset, Sized):
+            self._warn("the loader's workers fill up the stream with repeats. Set `dataloader_num_workers=0`")
             return None
         if not self._loader.end_of_dataloader:
             return None

@@ -1,12 +1,13 @@
 """From a forward pass to the loss, accuracy and entropy of its tokens."""
 
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from ddp_metrics.huggingface.alignment import Alignment, AlignmentFinder
+from ddp_metrics.huggingface.divisor import divides_by_its_graph
 from ddp_metrics.huggingface.means import ACCURACY, ENTROPY, LOSS, OF_SAMPLES
 from ddp_metrics.huggingface.models import IGNORED, ForwardPass, Labels, facts_of
 from ddp_metrics.inputs import describe
@@ -15,6 +16,7 @@ from ddp_metrics.tokens.statistics import token_statistics
 from ddp_metrics.warn_once import WarnOnce
 
 _ROWS_TO_INSPECT: Final = 64
+_MOST_LOOKS: Final = 8
 
 
 class Scores(NamedTuple):
@@ -34,8 +36,10 @@ class Scorer:
     def __init__(self, model: Module, shift: bool | None, warn_once: WarnOnce) -> None:
         self.facts, self._shift, self._warn_once = facts_of(model), shift, warn_once
         self._alignment = AlignmentFinder(self.facts, shift, warn_once)
-        self.divides_by_mode: dict[bool, bool] = {}
-        """Whether the model divides its loss by `num_items_in_batch`, by whether the pass has gradients."""
+        self._divides: bool | None = True if self.facts.has_a_stock_forward else None
+        """Whether the model divides its loss by `num_items_in_batch`."""
+        self._has_seen_a_pass = False
+        self._looks_left = _MOST_LOOKS
         self._overwrites_by_mode: dict[bool, bool] = {}
         self._has_plain_loss: bool | None = None
 
@@ -44,7 +48,16 @@ class Scorer:
         """Whether the model's own loss is known to be the cross-entropy that we log."""
         return self._alignment.is_confirmed or bool(self._has_plain_loss)
 
+    @property
+    def needs_to_see_the_divisor(self) -> bool:
+        """Whether the model may return only a loss, and no pass with a graph has shown how that is divided."""
+        return self._divides is None and not self._has_seen_a_pass and bool(self.facts.is_causal or self._shift)
+
+    def see_divisor(self, was_divided_by: bool | None) -> None:
+        self._divides = was_divided_by
+
     def scores(self, forward: ForwardPass, labels: Labels) -> Scores:
+        self._has_seen_a_pass = True
         logits, ids = forward.logits, labels.ids
         has_one_label = ids.ndim == 1 or (ids.shape[1:] == (1,) and self.facts.is_causal is None)
         if has_one_label and not ids.is_floating_point() and logits is not None and logits.ndim == 2:
@@ -113,14 +126,13 @@ class Scorer:
             raise Unscorable(f"{only}, and it is not known to be causal")
         if forward.has_auxiliary_loss or self.facts.adds_router_loss:
             raise Unscorable(f"{only}, and that holds an auxiliary loss too")
+        if loss.ndim > 1 or loss.numel() > len(labels.ids):
+            raise Unscorable(f"{only}, and that has the shape {list(loss.shape)}")
+        counts_first = labels.are_shifted or self._shift is False or self.facts.has_virtual_tokens
+        mask = _ids_on(loss.device, labels)[:, 0 if counts_first else 1 :] != IGNORED
         divisor = forward.loss_divisor
-        if (divides := self.divides_by_mode.get(forward.has_gradients)) is None and divisor is not None:
-            if not self.facts.has_a_stock_forward:
-                raise Unscorable(
-                    f"{only}, and under `torch.compile` or `DataParallel` it cannot be seen whether it divides that by "
-                    "`num_items_in_batch`"
-                )
-            divides = True
+        if divisor is not None and not self._is_divided(forward.loss_node, divisor, mask, only):
+            divisor = None
         cause = "The model returns no logits" if forward.logits is None else "The model's loss overwrites its logits"
         self._warn_once(
             "bare loss",
@@ -128,13 +140,25 @@ class Scorer:
             "`token_accuracy` or `token_entropy` from it.",
         )
         self._has_plain_loss = True
-        counts_first = labels.are_shifted or self._shift is False or self.facts.has_virtual_tokens
-        mask = _ids_on(loss.device, labels)[:, 0 if counts_first else 1 :] != IGNORED
         # `DataParallel` gives a loss for each GPU's rows.
         losses = widen(loss, loss.device).reshape(-1)
         counts = torch.stack([rows.sum() for rows in mask.chunk(len(losses))])
-        sums = losses * (widen(divisor, loss.device) if divides and divisor is not None else counts)
+        sums = losses * (counts if divisor is None else widen(divisor, loss.device))
         return Scores({LOSS: sums.where(counts > 0, 0).sum() / counts.sum()}, mask)
+
+    def _is_divided(self, loss_node: Any, divisor: Tensor | float, mask: Tensor, only: str) -> bool:
+        """Until that is known, this is a host sync."""
+        # With no accumulation on one process the two are always equal, and then it does not matter.
+        if self._divides is not None or not self._looks_left:
+            return bool(self._divides)
+        given, targets = float(divisor), float(mask.sum())
+        if given == targets or not targets:
+            self._looks_left -= given == targets and loss_node is not None
+            return False
+        self._divides = divides_by_its_graph(loss_node, given, targets)
+        if self._divides is None:
+            raise Unscorable(f"{only}, and it cannot be seen whether it divides that by `num_items_in_batch`")
+        return self._divides
 
 
 def _is_top1(label_rank: Tensor) -> Tensor:

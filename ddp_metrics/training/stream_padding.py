@@ -45,8 +45,9 @@ def real_in_last_batch(loader: Any, sizes: Sequence[int]) -> int:
     shard = loader.dataset
     if batch_size_of_a_shard(loader) is None or shard.drop_last:
         return sizes[-1]
-    if loader.num_workers > 1:
-        raise UnknownPadding("each of its workers fills up its own part of the stream. Use `dispatch_batches=True`")
+    # Each worker fills up its own part. And to count the stream here could use up one that the workers copy.
+    if loader.num_workers > isinstance(shard.dataset, Sized):
+        raise UnknownPadding("its workers fill up the stream with repeats. Use no workers, or `dispatch_batches=True`")
     size = sizes[-1]
     before_last_round = (len(sizes) - 1) * size * shard.num_processes
     in_last_round = _length(shard.dataset, before_last_round + size * shard.num_processes) - before_last_round

@@ -10,7 +10,17 @@ import transformers
 from packaging.version import Version
 
 from ddp_metrics.huggingface import track
-from tests.huggingface.setups import close_to, llama, ours, right_values, text, trainer_for, training_logs, world_size
+from tests.huggingface.setups import (
+    IS_VERSION_4,
+    close_to,
+    llama,
+    ours,
+    right_values,
+    text,
+    trainer_for,
+    training_logs,
+    world_size,
+)
 
 # Written once, and never again: it stands for users' files.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1" / "trainer_state.json"
@@ -40,6 +50,8 @@ def resume(folder):
 
 @pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (2, 1), (1, 2)])
 def test_resuming_inside_an_interval(run_on, before, after):
+    if IS_VERSION_4 and before != after:
+        pytest.skip("its Trainer resumes with the saved batch size for each rank, and so trains on other samples")
     expected = [close_to(right_values(llama(), text(32)))]
     assert run_on(before, train) == [expected] * before
     assert run_on(after, resume) == [expected] * after

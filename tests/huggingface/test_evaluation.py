@@ -9,6 +9,7 @@ from transformers.trainer_utils import HPSearchBackend
 
 from ddp_metrics.huggingface import track
 from tests.huggingface.setups import (
+    IS_VERSION_4,
     OTHER_LOSS,
     LossOnly,
     Stream,
@@ -85,20 +86,8 @@ def targets(samples):
 
 
 @pytest.mark.sweep
-def test_a_stream_that_several_workers_fill_up_warns_once(run_on):
-    run_on(2, check_warning, Stream, {**SHARDED, "dataloader_num_workers": 2}, "dataloader_num_workers=1")
-
-
-def count_with_one_worker(folder):
-    trainer = trainer_for(llama(), folder, **SHARDED, dataloader_num_workers=1)
-    track(trainer)
-    with warns():
-        return trainer.evaluate(Stream(text(5)))["eval_target_tokens"]
-
-
-@pytest.mark.sweep
-def test_the_cure_for_that_works(run_on):
-    assert run_on(2, count_with_one_worker) == [targets(text(5))] * 2
+def test_a_stream_that_workers_fill_up_warns_once(run_on):
+    run_on(2, check_warning, Stream, {**SHARDED, "dataloader_num_workers": 1}, "dataloader_num_workers=0")
 
 
 def test_dropping_the_last_batch_warns_once(everywhere):
@@ -158,18 +147,19 @@ def test_the_best_model_has_the_lowest_perplexity(run_on, size, metric, evaluati
     run_on(size, check_best_model, metric, evaluation, options)
 
 
-@pytest.mark.parametrize("key", ["token_entropy", "eval_token_loss", "sample_loss"])
-def test_lower_is_better_for_each_such_key(tmp_path, key):
-    trainer = trainer_for(llama(), tmp_path, metric_for_best_model=key, greater_is_better=True)
+def test_a_lower_entropy_is_better(tmp_path):
+    trainer = trainer_for(llama(), tmp_path, metric_for_best_model="token_entropy")
     with warns("greater_is_better=False"):
         track(trainer)
     assert not trainer.args.greater_is_better
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "options", "parts"), [(1, {}, [OTHER_LOSS]), (2, {}, []), (1, {"label_smoothing_factor": 0.5}, [])]
+    ("batch_size", "options", "parts"),
+    [(1, {}, [OTHER_LOSS]), (2, {}, [OTHER_LOSS] * IS_VERSION_4), (1, {"label_smoothing_factor": 0.5}, [])],
 )
 def test_an_eval_loss_that_should_be_ours_and_is_off_warns_once(tmp_path, batch_size, options, parts):
+    # Version 4 also divides by the first labels, which are no targets.
     # One sample has one hard target, and the other nine easier ones.
     samples = [{"input_ids": ids, "labels": ids} for ids in ([3, 4], [5] * 10)]
     trainer = trainer_for(llama(), tmp_path, per_device_eval_batch_size=batch_size, **options)

@@ -1,5 +1,7 @@
 """Each kind of model and of loss gets the values of a float64 pass over each sample."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import transformers
@@ -160,7 +162,7 @@ class MeanOnly(LossOnly):
 
 class IgnoresTheDivisor(LossOnly):
     def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
-        _ = {name: value.to(input_ids.device) for name, value in kwargs.items()}
+        _ = deepcopy({name: value.to(input_ids.device) for name, value in kwargs.items()})
         return super().forward(input_ids, attention_mask, labels)
 
 
@@ -170,22 +172,63 @@ class DividesInPython(LossOnly):
         return super().forward(input_ids, attention_mask, labels, num_items_in_batch=divisor)
 
 
+class BoundsTheDivisor(LossOnly):
+    def forward(self, input_ids, attention_mask=None, labels=None, num_items_in_batch=None, **kwargs):
+        divisor = None if num_items_in_batch is None else torch.maximum(num_items_in_batch, torch.tensor(1))
+        return super().forward(input_ids, attention_mask, labels, num_items_in_batch=divisor)
+
+
+class OnlyReadsTheDivisor(LossOnly):
+    def forward(self, input_ids, attention_mask=None, labels=None, num_items_in_batch=0, **kwargs):
+        self.seen = int(num_items_in_batch)
+        return super().forward(input_ids, attention_mask, labels)
+
+
 def check_kind_of_bare_loss(folder, kind):
     trainer = trainer_for(llama(kind), folder, text(16), text(5, 1), per_device_eval_batch_size=1)
     track(trainer)
     check_run(trainer, text(16), text(5, 1), warnings=["returns no logits"], keep=without_logits)
 
 
-@pytest.mark.parametrize("kind", [MeanOnly, IgnoresTheDivisor, DividesInPython])
+@pytest.mark.parametrize("kind", [MeanOnly, IgnoresTheDivisor, DividesInPython, BoundsTheDivisor, OnlyReadsTheDivisor])
 def test_a_bare_loss_is_right_whether_it_is_divided_or_not(everywhere, kind):
     everywhere(check_kind_of_bare_loss, kind)
 
 
-def test_a_compiled_bare_loss_of_ones_own_is_left_out(tmp_path):
-    trainer = trainer_for(model := llama(IgnoresTheDivisor), tmp_path, text(8))
-    model.compile(backend="eager")
+def check_evaluation_before_training(folder, kind):
+    trainer = trainer_for(llama(kind), folder, per_device_eval_batch_size=1)
     track(trainer)
-    with warns("whether it divides"), torch.compiler.set_stance("force_eager"):
+    with warns("returns no logits"):
+        assert ours(trainer.evaluate(text(5))) == close_to(
+            without_logits(right_values(llama(), text(5), prefix="eval_"))
+        )
+
+
+@pytest.mark.parametrize("kind", [LossOnly, IgnoresTheDivisor, BoundsTheDivisor])
+def test_a_bare_loss_in_an_evaluation_that_comes_first(run_on, kind):
+    run_on(2, check_evaluation_before_training, kind)
+
+
+class WithCompiledLoss(transformers.LlamaForCausalLM):
+    gives_logits = True
+    divided = staticmethod(torch.compile(lambda total, divisor: total / divisor, backend="aot_eager"))
+
+    def forward(self, input_ids, attention_mask=None, labels=None, num_items_in_batch=None, **kwargs):
+        logits = super().forward(input_ids, attention_mask).logits
+        if labels is None:
+            return {"logits": logits}
+        loss = self.divided(cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="sum"), num_items_in_batch)
+        return {"loss": loss, "logits": logits} if self.gives_logits else {"loss": loss}
+
+
+def test_a_compiled_loss_runs_and_is_left_out_if_it_is_bare(tmp_path):
+    trainer = trainer_for(llama(WithCompiledLoss), tmp_path, text(16), text(5, 1))
+    track(trainer)
+    assert ours(trainer.evaluate()) == close_to(right_values(llama(), text(5, 1), prefix="eval_"))
+    trainer.model.gives_logits = False
+    trainer = trainer_for(trainer.model, tmp_path, text(8))
+    track(trainer)
+    with warns("whether it divides"):
         trainer.train()
     assert ours(trainer.state.log_history[0]) == {}
 

@@ -46,6 +46,11 @@ def with_class_weights(trainer, model, inputs):
     return cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], torch.arange(1.0, VOCABULARY + 1)), outputs
 
 
+def after_other_data(trainer, model, inputs):
+    other = inputs["input_ids"].flip(1)
+    return model(input_ids=other, labels=other).loss + (outputs := model(**inputs)).loss, outputs
+
+
 def unwrapped(trainer, model, inputs):
     return (outputs := trainer.accelerator.unwrap_model(model)(**inputs)).loss, outputs
 
@@ -65,7 +70,9 @@ def check_override(folder, loss_and_outputs):
     check_run(trainer, text(16), text(5, 1))
 
 
-@pytest.mark.parametrize("override", [with_a_teacher, after_a_pass_without_gradients, with_class_weights, unwrapped])
+@pytest.mark.parametrize(
+    "override", [with_a_teacher, after_a_pass_without_gradients, with_class_weights, after_other_data, unwrapped]
+)
 def test_the_trained_models_pass_is_scored(everywhere, override):
     everywhere(check_override, override)
 
@@ -102,6 +109,16 @@ def test_a_step_with_only_passes_without_gradients_says_so(tmp_path):
     with warns("no gradients"):
         trainer.train()
     assert ours(training_logs(trainer)[0]) == {}
+
+
+def test_a_doubled_batch_is_left_out(tmp_path):
+    def doubled(trainer, model, inputs):
+        return (outputs := model(**{name: torch.cat([rows, rows]) for name, rows in inputs.items()})).loss, outputs
+
+    trainer = trainer_for(llama(), tmp_path, kind=overriding(doubled))
+    track(trainer)
+    with warns("4 rows of a batch of 2"):
+        assert ours(trainer.evaluate(text(4))) == {}
 
 
 def next_labels(labels):

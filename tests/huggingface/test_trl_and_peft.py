@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast, PrinterCallback, Trainer
 
 from ddp_metrics.huggingface import track
 from tests.huggingface.setups import (
+    IS_VERSION_4,
     VOCABULARY,
     arguments,
     check_run,
@@ -68,14 +69,22 @@ def tokenizer():
 
     words = Tokenizer(models.WordLevel({f"w{each}": each for each in range(VOCABULARY)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        pad_token="w0",
+        bos_token="w1",
+        eos_token="w2",
+        model_input_names=["input_ids", "attention_mask"],
+    )
 
 
 def sft_trainer(model, folder, train, evaluation, **options):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    given = arguments(folder, SFTConfig, **{"bf16": False, "shuffle_dataset": False, **options})
+    given = arguments(
+        folder, SFTConfig, **{"bf16": False, **({} if IS_VERSION_4 else {"shuffle_dataset": False}), **options}
+    )
     sets = {"train_dataset": Dataset.from_list(train), "eval_dataset": Dataset.from_list(evaluation)}
     trainer = SFTTrainer(model, given, processing_class=tokenizer(), **sets)
     trainer.remove_callback(PrinterCallback)
@@ -129,6 +138,7 @@ def sft_outcome(folder, is_tracked):
     return [each.tolist() for each in trainer.model.parameters()], passes, logits
 
 
+@pytest.mark.skipif(IS_VERSION_4, reason="the TRL of its time builds the logits")
 def test_sft_gets_no_further_pass_and_builds_no_logits(tmp_path):
     tracked = sft_outcome(tmp_path, is_tracked=True)
     assert tracked == sft_outcome(tmp_path, is_tracked=False)
