@@ -1,5 +1,7 @@
+import gc
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -18,6 +20,16 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 from ddp_metrics.kernels import paths
 from tests.support.ranks import Ranks
 from tests.support.watch import no_host_sync
+
+
+def pytest_collectstart():
+    # The tests for a GPU also run where Lightning is not installed.
+    with suppress(ModuleNotFoundError):
+        import tests.support.warm_start  # noqa: F401
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

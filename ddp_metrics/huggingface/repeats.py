@@ -34,8 +34,9 @@ class Repeats:
         if (real := self._mask_for(value)) is None:
             self._warn_once(
                 f"repeats in {name}",
-                f"The evaluation's {name.removeprefix('ddp_metrics/')!r} is not exact: the loader fills up its last batch with repeats, and this "
-                "value cannot be split by sample. It is exact with an evaluation batch size of 1.",
+                f"The evaluation's {name.removeprefix('ddp_metrics/')!r} is not exact: the loader fills up its last "
+                "batch with repeats, and this value cannot be split by sample. It is exact with an evaluation batch "
+                "size of 1.",
                 on_any_rank=True,
             )
             if (real := self._mask_for(weight)) is None:

@@ -18,8 +18,8 @@ from ddp_metrics.huggingface.scoring import Scorer, Scores, Unscorable
 class WatchedStep:
     """Scores one forward pass of the step, which is one of the weights being trained.
 
-    A pass on the batch's own inputs goes before any other, then one with labels, and then an earlier one. Label smoothing
-    and a loss of the user's keep the labels from the model, so a pass with none is scored against the batch's.
+    A pass on the batch's own inputs goes before any other, then one with labels, and then an earlier one. Label
+    smoothing and a user's own loss keep the labels from the model, so a pass with none is scored against the batch's.
     """
 
     def __init__(self, scorer: Scorer, batch: object, *, is_training: bool) -> None:

@@ -184,6 +184,6 @@ def uncatalogued():
         name
         for package in PACKAGES
         for name, kind in vars(import_module(f"torchmetrics.{package}")).items()
-        if isinstance(kind, type) and issubclass(kind, torchmetrics.Metric) and name not in known
+        if torchmetrics.Metric in getattr(kind, "__mro__", ()) and name not in known
         if not issubclass(kind, torchmetrics.classification.base._ClassificationTaskWrapper)
     } - {wrappers.MetricTracker.__name__}

@@ -65,7 +65,7 @@ class Ranks:
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["ddp_metrics", "lightning.pytorch", "torch._dynamo", "pytest"])
+        self._context.set_forkserver_preload(["pytest", "tests.support.warm_start"])
         self._store = host_store()
         self._workers = []
         self._calls = 0
