@@ -42,6 +42,7 @@ _METHODS: Final = {
     "evaluation_loop": ("dataloader", "description", "prediction_loss_only", "ignore_keys", "metric_key_prefix"),
     "log": ("logs",),
     "get_tp_size": (),
+    "_prepare_inputs": (),
     # No public method is called by all ranks before a log or a checkpoint.
     "_maybe_log_save_evaluate": (),
     "_save_checkpoint": (),
@@ -95,6 +96,9 @@ class Listener(Protocol):
 
     def evaluation_step(self, call: Callable[[], T], model: Module, batch: object) -> T: ...
 
+    def batch_prepared(self, batch: object) -> None:
+        """The Trainer has moved or cast a batch, so its tensors may now be copies."""
+
     def evaluation(self, call: Callable[[], Any], loader: Any, prefix: str) -> Any: ...
 
     def interval_ends(self) -> dict[str, float]:
@@ -114,6 +118,7 @@ def connect(trainer: Trainer, listener: Listener) -> None:
         "prediction_step": partial(_step, listener.evaluation_step),
         "evaluation_loop": connection.evaluation_loop,
         "log": connection.log,
+        "_prepare_inputs": connection.prepare_inputs,
         "_maybe_log_save_evaluate": connection.log_save_evaluate,
         "_save_checkpoint": connection.save_checkpoint,
     }
@@ -144,6 +149,11 @@ class _Connection(TrainerCallback):
         given = {**dict(zip(_METHODS["evaluation_loop"][1:], args, strict=False)), **kwargs}
         call = partial(original, dataloader, *args, **kwargs)
         return self._listener.evaluation(call, dataloader, given.get("metric_key_prefix", "eval"))
+
+    def prepare_inputs(self, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        batch = original(*args, **kwargs)
+        self._listener.batch_prepared(batch)
+        return batch
 
     def log_save_evaluate(self, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         # The reduction is here and not in `log`, which a subclass may call on one rank alone.

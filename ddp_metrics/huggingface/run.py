@@ -35,7 +35,8 @@ class TrackedRun:
         self._trainer, self._warn_once = trainer, WarnOnce()
         self._interval = self._new_means("training")
         self._evaluation: _Evaluation | None = None
-        self._is_in_step = self._is_in_stray_prediction = self._has_scored = False
+        self._step: WatchedStep | None = None
+        self._is_in_stray_prediction = self._has_scored = False
         self._added: dict[str, float] = {}
         self._evaluation_keys: set[str] = set()
         self.use_shift(shift)
@@ -66,7 +67,7 @@ class TrackedRun:
             if not self._is_in_stray_prediction:
                 self._interval.ledger.log(name, value, weight, reduce_fx, transform, group)
             return
-        if evaluation.repeats is not None and self._is_in_step:
+        if evaluation.repeats is not None and self._step:
             try:
                 weight = evaluation.repeats.weight_without(name, value, weight)
             except (TypeError, ValueError) as error:
@@ -80,10 +81,10 @@ class TrackedRun:
         self._follow_the_model()
 
     def training_step(self, call: Callable[[], T], model: Module, batch: object) -> T:
-        return call() if self._is_in_step else self._scored(call, model, batch, is_training=True)
+        return call() if self._step else self._scored(call, model, batch, is_training=True)
 
     def evaluation_step(self, call: Callable[[], T], model: Module, batch: object) -> T:
-        if self._is_in_step or self._is_in_stray_prediction:
+        if self._step or self._is_in_stray_prediction:
             return call()
         if self._evaluation is not None:
             self._evaluation.repeats = self._evaluation.finder.in_next(batch)
@@ -97,13 +98,13 @@ class TrackedRun:
 
     def evaluation(self, call: Callable[[], Any], loader: Any, prefix: str) -> Any:
         evaluation = _Evaluation(self._new_means("evaluation"), RepeatFinder(self._trainer, loader, self._warn_once))
-        outer = self._evaluation, self._is_in_step
-        self._evaluation, self._is_in_step = evaluation, False
+        outer = self._evaluation, self._step
+        self._evaluation, self._step = evaluation, None
         try:
             with drawn_samples_counted(loader):
                 output = call()
         finally:
-            self._evaluation, self._is_in_step = outer
+            self._evaluation, self._step = outer
         self._insert(
             output.metrics,
             {f"{prefix}_{name}": value for name, value in evaluation.means.take(self._warn_once).items()},
@@ -136,19 +137,22 @@ class TrackedRun:
         self._warn_of_taken([key for key, value in ours.items() if logs.get(key, value) is not value])
         return result
 
+    def batch_prepared(self, batch: object) -> None:
+        if self._step is not None:
+            self._step.take_as_its_own(batch)
+
     def checkpoint_entry(self) -> object:
         return self._interval.checkpoint_entry(self._trainer.state.global_step)
 
     def _scored(self, call: Callable[[], T], model: Module, batch: object, *, is_training: bool) -> T:
         self._follow_the_model()
-        step = WatchedStep(self._scorer, batch, is_training=is_training)
-        self._is_in_step = True
+        self._step = step = WatchedStep(self._scorer, batch, is_training=is_training)
         try:
             with step.watching(model):
                 result = call()
             self._count(step, wants_scores=step.has_labels or compat.step_gave_a_loss(result))
         finally:
-            self._is_in_step = False
+            self._step = None
         return result
 
     @torch.no_grad()

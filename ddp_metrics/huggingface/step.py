@@ -25,7 +25,7 @@ class WatchedStep:
     def __init__(self, scorer: Scorer, batch: object, *, is_training: bool) -> None:
         # Read the batch now, because the Trainer pops the labels from it.
         self._scorer, self._batch_labels, self._is_training = scorer, models.labels_in(batch), is_training
-        self._inputs, self._adapters = models.main_input_of(batch), scorer.facts.adapters_in_use(batch)
+        self._inputs, self._adapters = [models.main_input_of(batch)], scorer.facts.adapters_in_use(batch)
         self._layers: list[Module] = []
         self._hooks: dict[int, list[RemovableHandle]] = {}
         self.has_labels = self._batch_labels is not None
@@ -35,6 +35,9 @@ class WatchedStep:
         self.has_shift_labels = False
         self.scores: Scores | None = None
         self.obstacle = "it does not call the model" if self.has_labels else "it has no `labels`"
+
+    def take_as_its_own(self, copy_of_the_batch: object) -> None:
+        self._inputs.append(models.main_input_of(copy_of_the_batch))
 
     @contextmanager
     def watching(self, model: Module) -> Iterator[None]:
@@ -74,7 +77,7 @@ class WatchedStep:
         """It reads the outputs at once, since the Trainer goes on to scale the loss in place."""
         self._hook_from(depth + 1)
         given, has_gradients = models.labels_in(keywords), torch.is_grad_enabled()
-        merit = any(value is self._inputs for value in (*args, *keywords.values())), given is not None
+        merit = any(value is own for value in (*args, *keywords.values()) for own in self._inputs), given is not None
         if self._batch_labels is None or (self._best is not None and merit <= self._best):
             return
         if (self._is_training and not has_gradients) or self._scorer.facts.adapters_in_use(keywords) != self._adapters:
