@@ -1,7 +1,9 @@
 """Runs each page's Python blocks in order, and checks what their `print(...)  # comments` promise."""
 
 import code
+import io
 import re
+from functools import partial
 
 import pytest
 
@@ -9,13 +11,10 @@ import ddp_metrics
 import ddp_metrics.huggingface
 import ddp_metrics.lightning
 import ddp_metrics.testing
+from tests.support.manual import python_of
 from tests.support.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def python_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S))
 
 
 def promised(program):
@@ -23,15 +22,14 @@ def promised(program):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if python_of(page)], ids=lambda page: page.stem)
-def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
+def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    program, namespace = python_of(page), {"__name__": "docs"}
-    exec(compile(program, page, "exec"), namespace)
-    # Lightning prints much of its own, so that page asserts instead.
-    if page.stem == "lightning":
-        assert program.count("\nassert ") == program.count("L.Trainer(")
-    else:
-        assert capsys.readouterr().out.splitlines() == promised(program)
+    # The frameworks print much of their own.
+    program, printed = python_of(page), io.StringIO()
+    exec(compile(program, page, "exec"), {"__name__": "docs", "print": partial(print, file=printed)})
+    assert printed.getvalue().splitlines() == promised(program)
+    assert program.count("\nassert ") == program.count("L.Trainer(")
+    assert promised(program) or "\nassert " in program
 
 
 def test_the_readme_can_be_pasted_into_an_interpreter(capsys):

@@ -1,4 +1,4 @@
-"""What a pickled metric holds of ours: plain data, which names no private class. See docs/saved-format.md."""
+"""What a pickled metric holds of ours: plain data, which names no private class. See docs/reference.md."""
 
 from typing import Any, Final
 

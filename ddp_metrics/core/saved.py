@@ -1,4 +1,4 @@
-"""The format of `global_state_dict`. It is a promise to users: see docs/saved-format.md before changing it."""
+"""The format of `global_state_dict`. It is a promise to users: see docs/reference.md before changing it."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping

@@ -1,4 +1,4 @@
-"""The sums behind one log, and their entry in a checkpoint. See docs/saved-format.md before changing that."""
+"""The sums behind one log, and their entry in a checkpoint. See docs/reference.md before changing that."""
 
 from collections.abc import Mapping
 from typing import Any, Final

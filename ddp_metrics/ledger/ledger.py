@@ -177,7 +177,7 @@ class Ledger:
         found.ungrouped.update(key for key in found.values if names[key] == key)
         return found
 
-    # Saving. The format is a promise to users: see docs/saved-format.md before changing it.
+    # Saving. The format is a promise to users: see docs/reference.md before changing it.
 
     def saved(self, sheet: Sheet) -> list[dict[str, Any]]:
         """A sheet as plain data, with a dict for each key."""

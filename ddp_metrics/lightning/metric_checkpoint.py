@@ -15,7 +15,7 @@ from ddp_metrics.lightning.module_metrics import metrics_of, shared_members
 from ddp_metrics.lightning.saved_logging import is_of_running_epoch
 from ddp_metrics.warn_once import warn_on_main
 
-# The key in a checkpoint, and the entry's class. The entry is a promise to users: see docs/saved-format.md.
+# The key in a checkpoint, and the entry's class. The entry is a promise to users: see docs/reference.md.
 _KEY: Final = "ddp_metrics"
 _SAVED_CLASS: Final = "MetricCheckpoint"
 

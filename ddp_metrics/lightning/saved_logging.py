@@ -1,4 +1,4 @@
-"""What a checkpoint holds of `ExactLogging`. It is a promise to users: see docs/saved-format.md before changing it."""
+"""What a checkpoint holds of `ExactLogging`. It is a promise to users: see docs/reference.md before changing it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, fields

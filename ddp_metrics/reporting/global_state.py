@@ -1,6 +1,6 @@
 """Metrics and reports for checkpointers that call `state_dict()` themselves.
 
-What it stores is a promise to users: see docs/saved-format.md before changing that.
+What it stores is a promise to users: see docs/reference.md before changing that.
 """
 
 import io

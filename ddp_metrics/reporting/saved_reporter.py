@@ -1,4 +1,4 @@
-"""A Reporter's step and what it has logged, as `GlobalState` stores them. See docs/saved-format.md."""
+"""A Reporter's step and what it has logged, as `GlobalState` stores them. See docs/reference.md."""
 
 from collections import deque
 from collections.abc import Callable

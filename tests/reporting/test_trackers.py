@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from ddp_metrics import MeanLoss, MetricCollection, Reporter
+from ddp_metrics import Reporter
 from tests.support.programs import ROOT
 from tests.support.watch import read_scalars
 
@@ -71,21 +71,19 @@ READERS = {"TensorBoard": in_tensorboard, "Weights & Biases": in_wandb, "MLflow"
 def follow_the_recipe(rank, tracker, folder):
     """At step s, the two ranks together have the mean s. Rank 1 is late, so each report comes after later points."""
     os.environ.update(OFFLINE, MLFLOW_TRACKING_URI=f"sqlite:///{folder}/runs.db", **dict.fromkeys(FOLDERS, str(folder)))
-    metrics, store = (
-        MetricCollection({"loss": MeanLoss(), "idle": MeanLoss()}),
-        dist.distributed_c10d._get_default_store(),
-    )
+    store = dist.distributed_c10d._get_default_store()
 
-    def train(step):
+    def train(step, reporter):
         store.set(f"rank {rank} is at {step}", "")
         if rank == 1:
             store.wait([f"rank 0 is at {min(step + 2, 17)}"])
-        metrics["loss"].update(*[(step - 3.0, 1), (step + 1.0, 3)][rank])
+        reporter.log("loss", *[(step - 3.0, 1), (step + 1.0, 3)][rank])
+        reporter.log("idle", 1.0, weight=0)
         return step / 64
 
-    page = (ROOT / "docs" / "reports.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "raw-loops.md").read_text(encoding="utf-8")
     recipe = re.search(rf"^### {tracker}\n.*?^```py\n(.*?)^```", page, re.M | re.S)[1]
-    names = {"Reporter": Reporter, "metrics": metrics, "train": train, "batches": range(1, 18), "is_main": rank == 0}
+    names = {"Reporter": Reporter, "train": train, "batches": range(1, 18), "is_main": rank == 0}
     before = Path.cwd()
     os.chdir(folder)
     try:

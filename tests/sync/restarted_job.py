@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ddp_metrics import KeyedMean, MeanLoss, MetricCollection, Reporter, Total, lockstep
 from ddp_metrics.sync import waiting
+from tests.support.manual import recipes_of
 
 STEPS = (12, 9)
 SAVE_EVERY = 2
@@ -55,17 +56,11 @@ def die_during_a_save(rank, marker):
         dist.all_gather = dist.all_reduce = lambda *arguments, **options: die(marker)
 
 
-def init_as_the_manual_says():
-    page, names = (Path(__file__).parents[2] / "docs" / "uneven-ranks.md").read_text(encoding="utf-8"), {}
-    exec(page.rpartition("```python")[2].partition("```")[0], names)
-    names["init_gloo_for_restarts"]()
-
-
 def main(folder):
     checkpoint, reports = folder / "checkpoint.pt", folder / "reports.jsonl"
     check, report, save = markers = [folder / f"killed in {moment}" for moment in ("check", "report", "save")]
     next_death = next((marker for marker in markers if not marker.exists()), None)
-    init_as_the_manual_says()
+    recipes_of("troubleshooting")["init_gloo_for_restarts"]()
     rank, start = dist.get_rank(), 0
     whole = MetricCollection({"loss": MeanLoss(), "sum": Total(), "by_rank": KeyedMean()})
     interval = MeanLoss(name="loss")

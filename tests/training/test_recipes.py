@@ -2,6 +2,7 @@
 
 import warnings
 from copy import deepcopy
+from math import log
 
 import pytest
 import torch
@@ -10,25 +11,20 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
+from torchmetrics.classification import BinaryAccuracy
 
+from ddp_metrics import MetricCollection, Reporter, lockstep
 from tests.lightning.test_exact_against_stock import recording_trainer, scripted
 from tests.support import regression
-from tests.support.programs import ROOT
+from tests.support.manual import recipes_of
 from tests.support.trainers import own_batches
 from tests.support.watch import log_lines
-from tests.test_docs import python_of
-
-
-def recipes_of(page, until=None):
-    program, names = python_of(ROOT / "docs" / f"{page}.md"), {}
-    exec(program.partition(until)[0] if until else program, names)
-    return names
 
 
 def train_unevenly(rank, recipe):
     network = DistributedDataParallel(regression.model())
     optimizer = torch.optim.SGD(network.parameters(), regression.RATE)
-    recipes_of("uneven-ranks")[recipe](network, optimizer, iter(regression.batches(rank)[: (7, 3)[rank]]))
+    recipes_of("gradients")[recipe](network, optimizer, iter(regression.batches(rank)[: (7, 3)[rank]]))
     return regression.weights(network)
 
 
@@ -42,9 +38,10 @@ def evaluate_with_batch_norm(rank):
     network = DistributedDataParallel(nn.BatchNorm1d(1).double())
     network(torch.tensor([[0.0], [2.0]]).double() + 50 * rank).sum().backward()
     inputs, own = torch.arange(5.0).double()[:, None], deepcopy(network.module).eval()
-    # The page's last block plays two ranks in one process.
-    evaluate = recipes_of("every-sample-once", until="samples, score =")["evaluate"]
-    return evaluate(network.module, TensorDataset(inputs, -inputs)), ((own(inputs) + inputs) ** 2).mean()
+    reports = []
+    with Reporter(every=1, on_report=reports.append) as reporter:
+        recipes_of("evaluating")["evaluate"](network.module, TensorDataset(inputs, -inputs), reporter)
+    return reports[0].values["val/error"], ((own(inputs) + inputs) ** 2).mean()
 
 
 def test_evaluation_scores_the_model_of_rank_0(ranks):
@@ -54,7 +51,7 @@ def test_evaluation_scores_the_model_of_rank_0(ranks):
 
 
 def pipeline(rank, shape, group):
-    recipes, mesh = recipes_of("parallelism"), init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp"))
+    recipes, mesh = recipes_of("reference"), init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp"))
     replica = mesh.get_local_rank("dp")
     # Every stage passes zeros on, so the loss is the square of the targets.
     module, (loss, tokens) = nn.Linear(1, 1, bias=False), [(1.0, 100), (3.0, 300)][replica]
@@ -82,7 +79,7 @@ def test_pipeline_stages(ranks, shape, group, shown):
 
 
 def tensor_parallel(rank):
-    recipes, mesh = recipes_of("parallelism"), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    recipes, mesh = recipes_of("reference"), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     loss, tokens = [(1.0, 100), (3.0, 300)][mesh.get_local_rank("dp")]
     metrics = recipes["tensor_parallel_metrics"](mesh)
     metrics.update_each({"loss": (loss, tokens), "tokens": tokens, "memory": [10, 80][mesh.get_local_rank("tp")]})
@@ -98,7 +95,12 @@ def test_tensor_parallel_ranks_count_once(ranks):
 
 def accuracy_at_each_step(rank):
     right, wrong = (torch.ones(1), torch.ones(1)), (torch.zeros(1), torch.ones(1))
-    return list(recipes_of("uneven-ranks")["running_accuracy"]([[right, right, right], [wrong]][rank]))
+    metrics, found = MetricCollection({"accuracy": BinaryAccuracy()}), []
+    for batch, is_real in lockstep([[right, right, right], [wrong]][rank]):
+        if is_real:
+            metrics.update(*batch)
+        found.append(metrics.compute()["accuracy"])
+    return found
 
 
 def test_a_stock_metric_that_is_computed_at_each_step_of_lockstep(ranks):
@@ -132,8 +134,7 @@ def roll_back(rank):
         model.weight += 1
         return loss
 
-    with log_lines():
-        recipe = recipes_of("reports")["train_with_rollback"]
+    recipe = recipes_of("raw-loops")["train_with_rollback"]
     with log_lines() as lines:
         recipe(model, train_step, [1.0, 1.0, 1.0, 1.0 + 98 * rank, 70.0, 70.0, 2.0, 3.0], every=2)
     return model.weight.item(), [" ".join(line.split(" | ")[:2]) for line in lines]
@@ -143,3 +144,18 @@ def test_rolling_back_after_a_spike(ranks):
     # The spike of step 4 is acted on two steps later, when the snapshot of step 4 holds it. So it goes back to step 2.
     lines = ["step 2 loss 1", "step 4 loss 25.5", "step 6 loss 70", "step 4 loss 2.5"]
     assert ranks(2, roll_back) == [(4, lines), (4, [])]
+
+
+def score_with_a_split_head(rank):
+    head = nn.Linear(4, 4, bias=False)
+    nn.init.eye_(head.weight)
+    # The first replica has one right token, and the second has two wrong ones.
+    hidden = torch.tensor([1 / 2, 1 / 4, 1 / 8, 1 / 8]).log().expand(1, 3, 4)
+    labels = torch.tensor([[[0, 0, -100]], [[0, 1, 3]]][rank // 2])
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    return recipes_of("language-models")["score_with_a_split_head"](head, [(hidden, labels)], mesh)
+
+
+def test_a_vocabulary_that_is_split_over_ranks(ranks):
+    expected = pytest.approx({"TokenLoss": (1 + 2 + 3) * log(2) / 3, "TokenAccuracy": 1 / 3})
+    assert ranks(4, score_with_a_split_head) == [expected] * 4
