@@ -3,6 +3,8 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ os.environ["MPLBACKEND"] = "Agg"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 from ddp_metrics.kernels import paths
+from tests.support.interpreter import set_up_once_a_launch
 from tests.support.ranks import Ranks
 from tests.support.watch import no_host_sync
 
@@ -29,10 +32,29 @@ def pytest_collectstart():
 
 
 def pytest_collection_finish():
+    if "TRITON_INTERPRET" in os.environ and find_spec("triton"):
+        set_up_once_a_launch(import_module("triton.runtime.interpreter"))
     gc.freeze()
 
 
+def pytest_unconfigure():
+    # Or else Triton reports its frozen objects as leaks.
+    gc.unfreeze()
+
+
+def is_slow(item):
+    """Whether it belongs to the sweep for what it uses, beside the tests that are marked so one by one."""
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    if backend == "interpreter":
+        return not item.get_closest_marker("quick_in_the_interpreter")
+    # Both start processes of their own, which takes as long as a hundred other tests.
+    return "stub" in item.fixturenames or item.name == "ddp_metrics.testing.check_metric"
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in filter(is_slow, items):
+        item.add_marker(pytest.mark.sweep)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -15,6 +15,7 @@ def table(output):
     return {row: [float(each) for each in re.search(f"^{row} +(.*)", output, re.M)[1].split()] for row in demo.ROWS}
 
 
+@pytest.mark.sweep
 def test_it_starts_its_own_ranks_from_any_folder_and_writes_no_file(tmp_path):
     finished = python("-m", "ddp_metrics.demo", cwd=tmp_path, env=NO_GPU)
     assert finished.stdout.startswith("Device: CPU. Backend: gloo. Updates: the CPU path. Ranks: 2.\n")

@@ -21,7 +21,14 @@ def promised(program):
     return re.findall(r"print\(.*\)  # (.*)", program)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if python_of(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.sweep] * ("check_metric" in python_of(page)))
+        for page in PAGES[1:]
+        if python_of(page)
+    ],
+)
 def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The frameworks print much of their own.

@@ -77,6 +77,7 @@ def test_the_quick_pass_fails_if_plain_torch_stands_in():
     assert "plain torch stood in" in python(*parts.QUICK[1:], "kernels", env=environment, status=1).stderr
 
 
+@pytest.mark.sweep
 def test_mistakes_get_one_line_and_spare_earlier_results(tmp_path):
     (tmp_path / "summary.txt").write_text("earlier")
     assert "there is no part 'qiuck'" in script(tmp_path, "qiuck", status=2).stderr
@@ -93,6 +94,7 @@ def test_on_hardware_each_benchmark_runs_alone_and_is_checked(tmp_path):
     assert all("--check" in stage.jobs[0].command and "--tiny" not in stage.jobs[0].command for stage in timed)
 
 
+@pytest.mark.sweep
 def test_the_shards_run_each_test_once(tmp_path):
     (tmp_path / "test_five.py").write_text("".join(f"def test_{n}(): pass\n" for n in range(5)))
     pytest_with = ["-m", "pytest", "-v", "-p", "scripts.gpu_run.shard"]
@@ -131,6 +133,7 @@ def is_running(process):
     return stat.exists() and ") Z " not in stat.read_text()
 
 
+@pytest.mark.sweep
 def test_it_goes_on_after_a_crash_and_a_hang_and_ends_in_time(run_stages, tmp_path):
     hang = """
 signal.signal(signal.SIGINT, signal.SIG_IGN)

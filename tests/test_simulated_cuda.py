@@ -28,6 +28,7 @@ def values_and_devices():
     return type(moved) is torch.Tensor, str(whole.device), str(moved.device), moved
 
 
+@pytest.mark.sweep
 def test_tensors_are_plain_hold_values_and_keep_to_their_device():
     expected = True, "cuda:0", "cuda:1", [[10, 12, 14], [6, 8, 10]]
     assert on_simulated_cuda(values_and_devices, devices=2) == expected
@@ -51,6 +52,7 @@ def those_that_wait():
     return [expression for expression in WAITS + DOES_NOT_WAIT if names[expression]]
 
 
+@pytest.mark.sweep
 def test_the_sync_debug_mode():
     assert on_simulated_cuda(those_that_wait) == WAITS
 
@@ -80,6 +82,7 @@ def read_on_a_side_stream():
     )
 
 
+@pytest.mark.sweep
 def test_streams_must_wait_for_what_they_read_and_for_nothing_else():
     assert on_simulated_cuda(read_on_a_side_stream) == (1, True, True, ["cuda:0", "pinned"], True)
 
@@ -99,6 +102,7 @@ def replay_a_graph():
     return seen
 
 
+@pytest.mark.sweep
 def test_a_graph_runs_only_when_replayed_and_freezes_cpu_operands():
     assert on_simulated_cuda(replay_a_graph) == [0, 10, 30]
 
@@ -116,6 +120,7 @@ def memory_and_randomness():
     return is_unwritten, used, torch.cuda.memory_reserved(1) - torch.cuda.memory_allocated(1), draws
 
 
+@pytest.mark.sweep
 def test_memory_and_randomness_are_the_devices_own():
     assert on_simulated_cuda(memory_and_randomness, devices=2) == (True, (4000, 0), 4000, (False, True, True))
 
@@ -134,10 +139,12 @@ def reduce_under_nccl(rank):
     return value, value.device.index
 
 
+@pytest.mark.sweep
 def test_nccl():
     assert on_simulated_ranks(2, reduce_under_nccl) == [([3], 0), ([3], 1)]
 
 
+@pytest.mark.sweep
 def test_a_failure_in_the_child_fails_the_test():
     with pytest.raises(AssertionError, match="invalid device ordinal"):
         on_simulated_cuda(torch.Tensor.cuda, torch.ones(1), 5)

@@ -165,6 +165,8 @@ def interrupt_a_wait(rank, call):
     metric, group = dm.MeanLoss(check_ranks=call == "compute"), dist.new_group()
     is_interrupted = False
     if rank == 0:
+        # A test run in the background inherits a SIGINT that is ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             metric.compute() if call == "compute" else metric.compute_async().result()

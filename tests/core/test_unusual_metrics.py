@@ -241,6 +241,7 @@ def resume_a_list_on_the_gpu():
     return resumed.compute()
 
 
+@pytest.mark.sweep
 def test_a_list_resumes_in_a_metric_that_is_on_the_gpu_already():
     assert on_simulated_cuda(resume_a_list_on_the_gpu) == 26
 

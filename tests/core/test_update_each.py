@@ -98,6 +98,7 @@ def feed_scalars(size):
     return kinds.count("launch"), "host sync" in kinds, list(metrics.compute().values())
 
 
+@pytest.mark.sweep
 def test_launches_do_not_grow_with_the_number_of_scalars():
     (few, *_), (many, waited, results) = (on_simulated_cuda(feed_scalars, size) for size in (3, 40))
     assert 0 < many <= few

@@ -159,6 +159,7 @@ class Scriptable(Idle):
         return x + 1
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*(deprecated|TorchScript)")
 @pytest.mark.parametrize("kind", [*SPECIMENS, "own", "collection", "stock"])
 def test_a_module_that_holds_a_metric_can_be_scripted(kind):

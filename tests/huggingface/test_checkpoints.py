@@ -48,6 +48,7 @@ def resume(folder):
     return train(folder, resume_from=3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (2, 1), (1, 2)])
 def test_resuming_inside_an_interval(run_on, before, after):
     if IS_VERSION_4 and before != after:
@@ -69,6 +70,7 @@ def test_a_checkpoint_without_the_interval_starts_it_empty(tmp_path):
     assert train(tmp_path, resume_from=3) == [close_to(right_values(llama(), text(32)[24:]))]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("restores", [False, True])
 def test_a_trainer_that_is_not_tracked_resumes_and_passes_on_no_stale_interval(tmp_path, restores):
     train(tmp_path)

@@ -82,6 +82,7 @@ class Watched(Trainer):
         return super().compute_loss(model, inputs, *args, **kwargs)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
 def test_after_the_check_of_the_shift_a_step_has_no_host_sync(tmp_path, backend):
     trainer = trainer_for(Bigrams(), tmp_path, text(16), kind=Watched, parts={"data_collator": padded_with_minus_one})

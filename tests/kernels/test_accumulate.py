@@ -32,6 +32,7 @@ def three():
     return MetricCollection({"loss": MeanLoss(), "perplexity": Perplexity(), "last": LastValue()})
 
 
+@pytest.mark.quick_in_the_interpreter
 @pytest.mark.parametrize(
     ("value", "weight", "propagated", "skipped"),
     [
@@ -176,7 +177,7 @@ def test_more_members_than_a_compiled_step_passes_at_once(backend, monkeypatch):
     assert [metric.totals() for metric in metrics.values()] == [(6, 3, 0)] * 10
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
 def test_compiled_step(backend, compiler):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(compiler)

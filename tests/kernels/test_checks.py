@@ -110,8 +110,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("factor", [0.5, 1.001])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.quick_in_the_interpreter
+@pytest.mark.parametrize("factor", [pytest.param(0.5, marks=pytest.mark.sweep), 1.001])
+@pytest.mark.parametrize(
+    "fault", [pytest.param(fault, marks=[pytest.mark.sweep] * bool(index % 5)) for index, fault in enumerate(FAULTS)]
+)
 def test_a_wrong_kernel_gives_one_warning_and_no_wrong_number(launchers, backend, tmp_path, fault, factor):
     name, expression, run = FAULTS[fault]
     launcher = launchers[name]

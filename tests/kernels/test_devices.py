@@ -25,6 +25,7 @@ def uploads():
     return {(place, str(dtype), shape) for copy in copies for place, dtype, shape in copy if "cuda" not in place}
 
 
+@pytest.mark.sweep
 def test_inputs_and_states_are_sent_from_pinned_memory_and_widened_on_the_device():
     sent = on_simulated_cuda(uploads)
     assert {place for place, _, _ in sent} == {"pinned"}
@@ -48,6 +49,7 @@ def devices_that_the_operator_gets(kind):
     return {each.meta["example_value"].device.type for each in operands}, all(is_static)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["MeanLoss", "WindowedMean", "BitsPerByte", "Maximum", "LogitsPerplexity"])
 def test_a_compiled_update_reads_nothing_that_a_cuda_graph_would_freeze(kind):
     # The states are static too, or `mode="reduce-overhead"` would give up on graphs for changing its inputs.
@@ -120,6 +122,7 @@ def as_on_mps(kind):
     return doubles, on_device, metric.compute(), str(metric.dtype), mean
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", SPECIMENS)
 def test_a_device_without_float64(kind):
     right = pytest.approx(SPECIMENS[kind].expected(SPECIMENS[kind].merged([[1, 2], [3]])), rel=1e-5)
@@ -140,6 +143,7 @@ def a_large_count_without_float64():
         return metric.totals().count.item(), str(metric.device), str(result.device), str(result.dtype)
 
 
+@pytest.mark.sweep
 def test_counts_stay_exact_on_a_device_without_float64():
     assert on_simulated_cuda(a_large_count_without_float64) == (2**24 + 1000, "cuda:0", "cuda:0", "torch.float32")
 

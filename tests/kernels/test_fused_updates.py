@@ -103,6 +103,7 @@ def test_large_inputs_agree_with_numpy(backend, shapes, nonfinite):
     check_against_numpy(backend, LARGE_SHAPES[shapes], nonfinite)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in PER_TOKEN if name not in SEVERAL_INPUTS])
 def test_the_cpu_needs_less_memory_than_the_input(name):
     losses, mask = per_token_input(2048, 2048)

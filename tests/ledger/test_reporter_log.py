@@ -190,6 +190,7 @@ def log_on_a_gpu(rank):
     return reported(train)[0].values
 
 
+@pytest.mark.sweep
 def test_log_makes_no_host_sync():
     assert on_simulated_ranks(2, log_on_a_gpu) == [{"by/a": 2.5, "by/b": 2.5, "most": 4}] * 2
 

@@ -75,6 +75,7 @@ SETUPS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("size", "setup"), [(1, name) for name in SETUPS] + [(2, "sanity check"), (2, "mid-epoch")])
 def test_training_is_bit_identical(ranks, size, setup):
     without = ranks(size, losses, None, SETUPS[setup], False)

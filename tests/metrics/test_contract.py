@@ -123,6 +123,7 @@ def test_merge_state_is_another_rank(kind):
     assert floats(SPECIMENS[kind].feed(metric, [10]).compute()) == _resumed(kind, [])
 
 
+@pytest.mark.quick_in_the_interpreter
 @every_metric
 def test_every_backend_with_no_host_sync(backend, kind):
     # Group ids and labels are checked by value on the CPU. The next test sees that they are not read elsewhere.
@@ -146,6 +147,7 @@ def test_no_tensor_is_read_on_another_device(kind):
     assert all(each.is_meta for each in values_of(metric.compute()))
 
 
+@pytest.mark.sweep
 @every_metric
 def test_compiled(kind):
     torch._dynamo.reset()

@@ -124,6 +124,7 @@ def compile_on_a_rank(rank, compiler):
     return latest, metrics.compute(), grouped.compute()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
 def test_a_compiled_step_on_ranks(ranks, compiler):
     together = right([[1, 3], [2, 4]]), approx([sqrt(5 / 3), 2 * sqrt(5 / 3)], rel=1e-12)

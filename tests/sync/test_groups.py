@@ -176,5 +176,6 @@ print(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
 """
 
 
+@pytest.mark.sweep
 def test_a_forked_worker_survives_the_garbage_of_a_destroyed_group():
     assert python("-c", FORKS_AFTER_A_GROUP_HAS_ENDED).stdout.splitlines()[-1] == "0"

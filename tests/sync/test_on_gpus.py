@@ -44,6 +44,7 @@ def reduce_from_the_cpu(rank, clue):
     return metrics.compute(), metrics.global_state_dict()["members"]["list"]["states"]["value"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("clue", ["set_device", "bound", "metric", "memory", "group"])
 def test_states_on_the_cpu_go_to_the_ranks_own_gpu(clue):
     assert on_simulated_ranks(2, with_no_set_device, clue) == [({"ours": 3, "list": [1, 2]}, [1, 2])] * 2
@@ -61,11 +62,13 @@ class BytesPerToken(dm.BitsPerByte):
         return (self.num_bytes / self.count * torch.ones(1, device=self.device))[0]
 
 
+@pytest.mark.sweep
 def test_every_metric_reduces_from_the_cpu_under_nccl():
     expected = {kind: pytest.approx(each.expected([[], [1, 2]])) for kind, each in SPECIMENS.items()}
     assert on_simulated_ranks(2, compute_from_the_cpu) == [(expected, 4)] * 2
 
 
+@pytest.mark.sweep
 def test_with_no_clue_to_its_gpu_a_rank_says_so():
     assert on_simulated_ranks(2, with_no_set_device, None) == [None, None]
 
@@ -81,6 +84,7 @@ def first_report(rank):
     return started
 
 
+@pytest.mark.sweep
 def test_entering_a_reporter_makes_the_communicator_once():
     assert on_simulated_ranks(2, first_report) == [[1, 0]] * 2
     assert on_simulated_ranks(2, first_report, backend="gloo") == [[0, 0]] * 2
@@ -145,6 +149,7 @@ def waits_that_are_kept(rank, variable):
         return len(waiting._WATCHDOG._waits) - before
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("variable", ["TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"])
 def test_a_collective_whose_wait_blocks_is_not_watched(variable):
     assert max(on_simulated_ranks(2, waits_that_are_kept, variable)) <= 0
@@ -160,6 +165,7 @@ def devices_of_the_streams_that_are_set():
     return sorted(seen), torch.cuda.current_device()
 
 
+@pytest.mark.sweep
 def test_reading_beside_training_leaves_gpu_0_alone():
     assert on_simulated_cuda(devices_of_the_streams_that_are_set, devices=2) == ([1], 0)
 
@@ -180,6 +186,7 @@ with dm.Reporter(members["loss"], every=1, on_report=lambda report: print(report
 """
 
 
+@pytest.mark.sweep
 def test_the_fake_backend_of_a_dry_run_is_one_rank():
     assert python("-c", DRY_RUN).stdout.splitlines() == ["5.0 2.0 4.0 6.0", "{'MeanLoss': 2.0}"]
 

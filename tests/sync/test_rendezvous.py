@@ -138,6 +138,7 @@ class Counting:
         return getattr(self.store, name)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [2, 32])
 def test_requests_per_rank_do_not_depend_on_the_number_of_ranks(size, counts_arrivals):
     server = host_store()

@@ -56,6 +56,7 @@ def test_views(backend, view):
     assert_matches_float64(backend, *sample(3, 8, 6000), view)
 
 
+@pytest.mark.quick_in_the_interpreter
 def test_masked_vocabulary_and_garbage_in_ignored_rows(backend):
     logits, _ = sample(6, 9000)
     logits[:2, :8500] = -inf
@@ -63,6 +64,7 @@ def test_masked_vocabulary_and_garbage_in_ignored_rows(backend):
     assert_matches_float64(backend, logits, torch.tensor([8999, 3, -100, -100, 1, 1]))
 
 
+@pytest.mark.quick_in_the_interpreter
 @pytest.mark.parametrize("label", [4, -1, 2**40])
 def test_a_label_out_of_range_is_never_a_number(backend, label):
     logits, target = backend.tensor(torch.zeros(2, 4)), backend.tensor([1, label])

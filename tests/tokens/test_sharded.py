@@ -160,6 +160,7 @@ def compiled(rank):
     return metrics.compute()
 
 
+@pytest.mark.sweep
 def test_compiled(ranks):
     assert ranks(2, compiled) == [pytest.approx(expected_five(*batch()), rel=1e-6)] * 2
 

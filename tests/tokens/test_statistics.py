@@ -41,6 +41,7 @@ def assert_matches_float64(backend, logits, target, view=lambda logits, target: 
     assert_right(found, expected_statistics(*view(logits, target)))
 
 
+@pytest.mark.quick_in_the_interpreter
 def test_by_hand(backend):
     logits = backend.tensor([[log(1), log(2), -inf, log(1)]] * 5) + 7
     losses, mask, entropy, rank, log_partition = token_statistics(logits, backend.tensor([0, 1, 2, 3, -100]))

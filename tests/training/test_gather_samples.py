@@ -291,5 +291,6 @@ def from_gpus(rank):
     return rows.tolist(), [item.tolist() for item in items], rows.device.type, items[0].device.type
 
 
+@pytest.mark.sweep
 def test_tensors_on_a_gpu_come_back_on_the_cpu():
     assert on_simulated_ranks(2, from_gpus) == [([0, 1, 2], [0, 1, 2], "cpu", "cpu")] * 2

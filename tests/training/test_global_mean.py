@@ -137,6 +137,7 @@ def compiled_on_ranks(rank):
     return loss, value.grad
 
 
+@pytest.mark.sweep
 def test_it_runs_in_a_compiled_step_on_ranks(ranks):
     assert ranks(2, compiled_on_ranks) == [(2.5, 0.5), (2.5, 1.5)]
 

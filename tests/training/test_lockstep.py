@@ -1,3 +1,4 @@
+import gc
 import time
 from collections import UserDict
 from contextlib import nullcontext
@@ -109,7 +110,12 @@ def test_windows_raise_at_the_first_that_a_rank_lacks_and_lockstep_cures_it(rank
 
 def scales_of(rank, kind):
     batches = as_kind([1] * (3 + rank), kind, rank)
-    return [each.scale for each in accumulation_windows(batches, 2, int, backward_divides=False) if each.is_last]
+    # Among frozen objects, the FSDP model of an earlier test could not be told from a live one.
+    gc.unfreeze()
+    try:
+        return [each.scale for each in accumulation_windows(batches, 2, int, backward_divides=False) if each.is_last]
+    finally:
+        gc.freeze()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -2,11 +2,13 @@
 
 import torch
 
+from tests.support.interpreter import set_up_once_a_launch
 from tests.support.simulated_cuda import operators, timeline
 from tests.support.simulated_cuda.memory import tensors_in
 
 
 def patch_interpreter(interpreter):
+    set_up_once_a_launch(interpreter)
     interpret = interpreter.GridExecutor.__call__
 
     @operators.hidden_from_dynamo
