@@ -55,6 +55,8 @@ def is_slow(item):
 def pytest_collection_modifyitems(items):
     for item in filter(is_slow, items):
         item.add_marker(pytest.mark.sweep)
+    # The longest test goes first, so that the others run beside it.
+    items.sort(key=lambda item: not item.name.startswith("test_a_rehearsal_of_all"))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

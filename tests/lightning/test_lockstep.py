@@ -184,6 +184,8 @@ def train(rank, kind, mixins, options):
     ],
 )
 def test_the_weights_are_those_of_one_process(ranks, size, kind, mixins, options, validations):
+    if "fsdp" in options and torch.__version__ < "2.8":
+        pytest.skip("under gloo, this torch's FSDP adds the gradients up and never divides")
     weights, values = ranks(size, train, kind, mixins, options)[0]
     tolerance = 2e-2 if "precision" in options else 1e-5
     assert weights == pytest.approx(one_process(size, options.get("accumulate_grad_batches", 1)), abs=tolerance)
