@@ -1,5 +1,6 @@
 """The ``(value, weight=None)`` convention, checked once for everything that takes a loss."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
@@ -16,6 +17,9 @@ Value: TypeAlias = Tensor | float | np.number[Any] | np.ndarray[Any, Any] | Sequ
 
 Operand: TypeAlias = Tensor | float
 """A checked input: a dense real tensor or a Python float."""
+
+MARKS_REPEATS: Final = "_ddp_metrics_marks_repeats"
+"""An attribute of the mask for a batch that holds both samples and repeats."""
 
 # These reach a GPU as they are, and are widened there.
 _SHARED_DTYPES: Final = frozenset(map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "float16", "float32")))
@@ -73,6 +77,12 @@ def weighted(value: object, weight: object) -> tuple[Operand, Operand]:
         return value, 1.0
     weight = amount(weight, "weight")
     if isinstance(value, float) or value.numel() == 1:
+        if hasattr(weight, MARKS_REPEATS):
+            warnings.warn(
+                "`real_sample_mask` is the weight of a single value. A batch's mean already holds the repeated "
+                "samples, so the result is not exact. Pass a value for each sample, as `reduction='none'` gives.",
+                stacklevel=2,
+            )
         return value, weight
     if isinstance(weight, float) or weight.ndim == 0:
         raise ValueError(

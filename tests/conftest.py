@@ -32,7 +32,7 @@ def pytest_collectstart():
 
 
 def pytest_collection_finish():
-    if "TRITON_INTERPRET" in os.environ and find_spec("triton"):
+    if not torch.cuda.is_available() and find_spec("triton"):
         set_up_once_a_launch(import_module("triton.runtime.interpreter"))
     gc.freeze()
 
@@ -47,8 +47,8 @@ def is_slow(item):
     backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
     if backend == "interpreter":
         return not item.get_closest_marker("quick_in_the_interpreter")
-    # Both start processes of their own, which takes as long as a hundred other tests.
-    return "stub" in item.fixturenames or item.name == "ddp_metrics.testing.check_metric"
+    # These start processes of their own, which takes as long as a hundred other tests.
+    return bool({"stub", "three_ranks"} & {*item.fixturenames}) or item.name == "ddp_metrics.testing.check_metric"
 
 
 @pytest.hookimpl(tryfirst=True)

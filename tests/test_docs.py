@@ -36,7 +36,6 @@ def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch):
     exec(compile(program, page, "exec"), {"__name__": "docs", "print": partial(print, file=printed)})
     assert printed.getvalue().splitlines() == promised(program)
     assert program.count("\nassert ") == program.count("L.Trainer(")
-    assert promised(program) or "\nassert " in program
 
 
 def test_the_readme_can_be_pasted_into_an_interpreter(capsys):

@@ -95,6 +95,10 @@ def failure(make, batches=BATCHES, **options):
     return str(caught.value)
 
 
+def test_on_ranks_of_its_own_it_finds_what_only_a_second_rank_gets_wrong():
+    assert "rank 1" in failure(lambda: Shaped(lambda mean: mean + on_rank(1)), ranks=2)
+
+
 @pytest.mark.usefixtures("warm")
 class TestRightMetrics:
     @pytest.mark.parametrize(

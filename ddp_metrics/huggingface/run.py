@@ -118,7 +118,8 @@ class TrackedRun:
         if theirs is None or not self._scorer.has_plain_loss or not compat.reports_the_models_loss(self._trainer):
             return
         for key in self._added.keys() & {f"{prefix}_{LOSS}", f"{prefix}_{SAMPLE_LOSS}"}:
-            if abs(theirs - self._added[key]) > self._added[key] / 100:
+            is_chosen = compat.best_model_goes_by(self._trainer, LOSS if key.endswith(LOSS) else SAMPLE_LOSS)
+            if abs(theirs - self._added[key]) > self._added[key] / 100 and not is_chosen:
                 self._warn_once(
                     "other loss",
                     f"The Trainer's own `{prefix}_loss` is {theirs:.4g}, but the mean over all targets, `{key}`, is "

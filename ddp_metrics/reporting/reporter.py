@@ -182,12 +182,12 @@ class Reporter:
         return self._intervals.stopwatch.paused()
 
     @contextmanager
-    def evaluating(self, metrics: Metric | MetricCollection | None = None) -> Iterator[None]:
+    def evaluating(self, metrics: Metric | MetricCollection | None = None) -> Iterator[dict[str, float]]:
         """Stop the clock for an evaluation. At the block's end, report it at the current step.
 
         Use it on every rank. Only what is logged or updated inside the block counts, and `metrics` are reset before
-        and after. The report has reached the line, the writer and `on_report` when the block is left, and
-        `metrics.last_computed` has its values.
+        and after. The report has reached the line, the writer and `on_report` when the block is left. By then the
+        dict that `as` names has its values, on every rank.
 
         Args:
             metrics: A metric or a `MetricCollection`, with other names than those of training.
@@ -197,13 +197,16 @@ class Reporter:
         >>> with Reporter(loss, every=1, writer=print) as reporter:
         ...     loss.update(2.0)
         ...     reporter.step()
-        ...     with reporter.evaluating(val_loss):
+        ...     with reporter.evaluating(val_loss) as scores:
         ...         val_loss.update(3.0)
         {'loss': 2.0} 1
         {'val/loss': 3.0} 1
+        >>> scores
+        {'val/loss': 3.0}
         """
         self._require_open("Use `evaluating`")
         evaluated, intervals = ReportedMetrics(metrics), self._intervals
+        scores: dict[str, float] = {}
         self._check_apart_from_training(evaluated)
         # Or they would show only once the evaluation is over.
         self._show(wait_through=inf)
@@ -214,7 +217,7 @@ class Reporter:
             outer, self._ledger = self._ledger, Ledger(evaluated)
             try:
                 logged = Logged(self._ledger, evaluated, f"evaluation at {self._step}")
-                yield
+                yield scores
                 reading = PendingReading(evaluated, logged, self._step).read(intervals.warn)
             finally:
                 self._ledger = outer
@@ -224,6 +227,7 @@ class Reporter:
             # Wildcards that were written for training's names would leave this line empty.
             patterns = None if self._patterns and not matching(reading.values, self._patterns) else self._patterns
             report = intervals.report_of(reading, self._step)
+            scores.update(report.values)
             self._undelivered += [report] * (self._on_report is not None)
             try:
                 self._write(report, reading, patterns, terminal=None)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from ddp_metrics.inputs import whole_number
+from ddp_metrics.inputs import MARKS_REPEATS, whole_number
 from ddp_metrics.kernels.devices import CPU
 from ddp_metrics.sync.groups import rank_and_size
 from ddp_metrics.training.eval_sampler import EvalSampler
@@ -77,7 +77,10 @@ def real_sample_mask(loader: DataLoader[Any], batch_idx: int) -> Tensor:
     loader, batch_idx = plain_loader(loader), whole_number(batch_idx, "batch_idx", least=0)
     size, real = dispatched_batch(loader) if is_dispatched(loader) else size_and_real(loader, batch_idx)
     vars(loader)[_IS_MASKED] = True
-    return torch.arange(size, device=CPU) < real
+    mask = torch.arange(size, device=CPU) < real
+    if 0 < real < size:
+        setattr(mask, MARKS_REPEATS, True)
+    return mask
 
 
 def size_and_real(loader: DataLoader[Any], batch_idx: int) -> tuple[int, int]:

@@ -59,6 +59,7 @@ def on_exact_metric(rank, name):
     return calls, {route: numbers(result) for route, result in found.items()}, count
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", WITH_SUMS + OTHERS)
 def test_a_stock_class_on_exact_metric_gives_the_value_of_one_process(ranks, name):
     stock = STOCK[name]

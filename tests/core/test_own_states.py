@@ -207,6 +207,7 @@ def test_extremes_that_were_built_on_meta_start_from_their_defaults():
     assert floats(metric.compute()) == {"high": -3, "low": -3}
 
 
+@pytest.mark.sweep
 @every_assignment
 @pytest.mark.parametrize("default", [0.0, 0])
 def test_a_compiled_update(kind, default):

@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest.mock import patch
 
@@ -27,6 +28,9 @@ def _fresh_accelerate():
     with patch.dict(os.environ):
         yield
     _forget_accelerate()
+    # A Trainer collects garbage at each run, which would walk through every model's module that has been imported.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

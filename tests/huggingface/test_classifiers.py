@@ -22,6 +22,7 @@ from tests.huggingface.setups import (
     training_logs,
     warns,
 )
+from tests.support.trainers import our_warnings
 
 KEYS = ("sample_loss", "sample_accuracy", "samples")
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_labels": 3}
@@ -94,6 +95,12 @@ def ratio_of_the_losses(folder):
     track(trainer)
     with warns(OTHER_LOSS):
         metrics = trainer.evaluate(samples_for("text", 8))
+    trainer = classifier_trainer("text", folder)
+    trainer.args.metric_for_best_model = "eval_sample_loss"
+    track(trainer)
+    with our_warnings() as advice:
+        trainer.evaluate(samples_for("text", 8))
+    assert advice == []
     return metrics["eval_loss"] / metrics["eval_sample_loss"]
 
 

@@ -134,6 +134,7 @@ def check_best_model(folder, metric, evaluation, options):
     assert trainer.state.best_metric == close_to(right_values(trainer.model, text(5, 1))["perplexity"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "metric", "evaluation", "options"),
     [

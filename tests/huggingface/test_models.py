@@ -221,6 +221,7 @@ class WithCompiledLoss(transformers.LlamaForCausalLM):
         return {"loss": loss, "logits": logits} if self.gives_logits else {"loss": loss}
 
 
+@pytest.mark.sweep
 def test_a_compiled_loss_runs_and_is_left_out_if_it_is_bare(tmp_path):
     trainer = trainer_for(llama(WithCompiledLoss), tmp_path, text(16), text(5, 1))
     track(trainer)

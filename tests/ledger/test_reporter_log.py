@@ -306,6 +306,7 @@ def log_once_the_subgroup_is_alone(rank):
             reporter.step()
 
 
+@pytest.mark.sweep
 def test_a_subgroup_that_reports_alone_cannot_log(ranks):
     with pytest.raises(AssertionError, match="SyncError: Logged values span all ranks"):
         ranks(2, log_once_the_subgroup_is_alone)

@@ -187,6 +187,7 @@ def test_a_module_that_gathers_ends_with_a_warning(ranks, size, kind):
     assert ["gather_samples" in message for message in with_and_without(ranks, size, train, kind, 2).warnings] == [True]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [CalledRegression, ContrastiveByHand])
 def test_a_module_that_needs_whole_batches_is_told_the_cure(ranks, kind):
     assert with_and_without(ranks, 2, train, kind, 2) is None

@@ -29,7 +29,7 @@ def free_port():
 
 def _serve(pipe, rank):
     torch.set_num_threads(1)
-    # An earlier test's garbage may hold its process group, and a forked loader worker crashes if it frees that.
+    # Garbage may hold a process group, and a forked loader worker crashes if it frees that.
     os.register_at_fork(before=gc.collect)
     while task := pipe.recv():
         function, args, size, port, prefix, backend = task
@@ -47,6 +47,9 @@ def _serve(pipe, rank):
         dist.destroy_process_group()
         os.environ.clear()
         os.environ.update(environment)
+        # What this task has imported need not be walked through at each later collection.
+        gc.collect()
+        gc.freeze()
 
 
 def _plain(result):

@@ -3,6 +3,7 @@
 import gc
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch._dynamo  # noqa: F401
 
@@ -13,6 +14,8 @@ for package, fabric in [("pytorch_lightning", "lightning_fabric"), ("lightning.p
     registry = import_module(f"{fabric}.utilities.registry")
     registry.entry_points = cache(registry.entry_points)
 import_module("ddp_metrics.lightning")
+if find_spec("transformers"):
+    import_module("ddp_metrics.huggingface")
 
 # Or else each full garbage collection walks through all those modules, for half a second.
 gc.freeze()

@@ -46,6 +46,7 @@ def connect(request, tmp_path):
     }[request.param]
 
 
+@pytest.mark.sweep
 def test_timeouts_that_race_with_arrivals_never_split_the_ranks(connect):
     stores = [connect() for _ in range(3)]
 
@@ -88,6 +89,7 @@ class Dying:
         return getattr(self.store, name)
 
 
+@pytest.mark.sweep
 def test_a_new_group_meets_wherever_a_rank_of_the_last_was_killed():
     server, deaths = host_store(), 0
     stores = [dist.TCPStore(LOOPBACK, server.port) for _ in range(2)]

@@ -57,6 +57,7 @@ def test_a_collection_reads_the_logits_once(backend, passes, route):
     assert route != "call" or floats(returned) == right(*batch())
 
 
+@pytest.mark.sweep
 def test_a_compiled_collection_reads_them_once_a_step(passes):
     torch._dynamo.reset()
     metrics = all_five()

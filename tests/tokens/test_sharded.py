@@ -116,6 +116,7 @@ def counted(rank, is_compiled):
     return found
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_totals_over_ranks_that_share_the_logits_warn_once(ranks, is_compiled):
     assert ranks(2, counted, is_compiled) == [[(2, [True]), (2, [True]), (1, []), (1, []), (2, [])]] * 2

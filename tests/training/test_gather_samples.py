@@ -112,7 +112,7 @@ def random_passes(rank, kind):
 
 
 @pytest.mark.parametrize(
-    "size", [pytest.param(1, marks=pytest.mark.sweep), pytest.param(2, marks=pytest.mark.sweep), 3]
+    "size", [pytest.param(1, marks=pytest.mark.sweep), 2, pytest.param(3, marks=pytest.mark.sweep)]
 )
 @pytest.mark.parametrize("kind", LOADERS)
 def test_each_sample_comes_once_and_in_order(ranks, size, kind):
@@ -123,6 +123,7 @@ def with_workers(rank, kind):
     return gathered_and_seen(kind, 11, batch_size=2, num_workers=2, multiprocessing_context="fork")[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["shuffled", "accelerate"])
 def test_with_workers(ranks, kind):
     assert ranks(2, with_workers, kind) == [list(range(11))] * 2

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics.classification import BinaryAccuracy
 
 from ddp_metrics import MetricCollection, Reporter, lockstep
@@ -38,16 +38,25 @@ def evaluate_with_batch_norm(rank):
     network = DistributedDataParallel(nn.BatchNorm1d(1).double())
     network(torch.tensor([[0.0], [2.0]]).double() + 50 * rank).sum().backward()
     inputs, own = torch.arange(5.0).double()[:, None], deepcopy(network.module).eval()
-    reports = []
-    with Reporter(every=1, on_report=reports.append) as reporter:
-        recipes_of("evaluating")["evaluate"](network.module, TensorDataset(inputs, -inputs), reporter)
-    return reports[0].values["val/error"], ((own(inputs) + inputs) ** 2).mean()
+    with Reporter(every=1) as reporter:
+        error = recipes_of("evaluating")["evaluate"](network.module, TensorDataset(inputs, -inputs), reporter)
+    return error, ((own(inputs) + inputs) ** 2).mean()
 
 
 def test_evaluation_scores_the_model_of_rank_0(ranks):
     (first, of_rank_0), (second, of_rank_1) = ranks(2, evaluate_with_batch_norm)
     assert first == second == pytest.approx(of_rank_0, rel=1e-14)
     assert of_rank_1 != pytest.approx(of_rank_0, rel=0.1)
+
+
+def masked_accuracy(rank):
+    samples = TensorDataset(torch.tensor([1, 0, 0]), torch.ones(3))
+    loader = DataLoader(samples, sampler=DistributedSampler(samples, shuffle=False))
+    return recipes_of("evaluating")["accuracy_with_padding"](nn.Identity(), loader)
+
+
+def test_a_stock_metric_leaves_out_a_batch_that_is_only_a_repeat(ranks):
+    assert ranks(2, masked_accuracy) == [{"accuracy": pytest.approx(1 / 3)}] * 2
 
 
 def pipeline(rank, shape, group):

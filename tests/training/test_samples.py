@@ -1,11 +1,13 @@
+import warnings
 from copy import deepcopy
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from ddp_metrics import EvalSampler, MeanLoss, real_sample_mask
+from ddp_metrics import EvalSampler, MeanLoss, Reporter, real_sample_mask
 from ddp_metrics.training.padding import unmasked_repeats
 
 
@@ -119,3 +121,15 @@ def test_an_unsharded_loader_is_refused_on_several_ranks(ranks):
 def test_what_the_sampler_refuses(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         EvalSampler(*arguments)
+
+
+def test_a_batchs_mean_under_the_mask_warns_if_it_holds_a_repeat():
+    samples = torch.tensor([9.0, 0.0, 0.0])
+    whole, padded = (DataLoader(samples, 2, sampler=DistributedSampler(samples, 2, rank, False)) for rank in (0, 1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        MeanLoss().update(4.5, real_sample_mask(whole, 0))
+        MeanLoss().update(samples[[1, 0]], real_sample_mask(padded, 0))
+    for add in (MeanLoss().update, partial(Reporter(every=1).log, "loss")):
+        with pytest.warns(UserWarning, match="a value for each sample"):
+            add(torch.tensor(4.5), real_sample_mask(padded, 0))

@@ -39,6 +39,7 @@ def on_host(tensor):
     # gloo writes from its own thread, where an inference tensor cannot be changed.
     with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch():
         alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
+        torch._C._set_neg(alias, tensor.is_neg())
         return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
