@@ -77,7 +77,7 @@ def weighted(value: object, weight: object) -> tuple[Operand, Operand]:
         return value, 1.0
     weight = amount(weight, "weight")
     if isinstance(value, float) or value.numel() == 1:
-        if hasattr(weight, MARKS_REPEATS):
+        if not torch.compiler.is_compiling() and hasattr(weight, MARKS_REPEATS):
             warnings.warn(
                 "`real_sample_mask` is the weight of a single value. A batch's mean already holds the repeated "
                 "samples, so the result is not exact. Pass a value for each sample, as `reduction='none'` gives.",

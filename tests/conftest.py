@@ -9,6 +9,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests.support.interpreter import set_up_once_a_launch
+
 # Triton reads this when it is first imported. With no GPU, its interpreter runs the real kernels on CPU tensors.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -19,10 +21,7 @@ os.environ["MPLBACKEND"] = "Agg"
 # TRL would report each Trainer that a test builds.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-from ddp_metrics.kernels import paths
-from tests.support.interpreter import set_up_once_a_launch
-from tests.support.ranks import Ranks
-from tests.support.watch import no_host_sync
+# The package is imported only where it is used, so that the process which hands out the tests starts at once.
 
 
 def pytest_collectstart():
@@ -65,6 +64,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def ranks():
+    from tests.support.ranks import Ranks
+
     pool = Ranks()
     yield pool
     pool.close()
@@ -80,6 +81,8 @@ class Backend:
         return torch.as_tensor(data, dtype=dtype).to(self.device)
 
     def no_sync(self, *, reads_on_cpu=False):
+        from tests.support.watch import no_host_sync
+
         # The CPU path works in Python floats, so it reads its input on purpose.
         return no_host_sync(self.device, reads_on_cpu=reads_on_cpu or self.is_cpu_path)
 
@@ -95,6 +98,8 @@ class Backend:
 )
 def backend(request, monkeypatch):
     """Each way to run an update: the CPU path, plain torch and the Triton kernels, on the CPU and on CUDA."""
+    from ddp_metrics.kernels import paths
+
     kind = request.param
     uses_kernels = kind in ("interpreter", "cuda")
     if uses_kernels:

@@ -24,6 +24,7 @@ def repickled(metric):
     return pickle.loads(pickle.dumps(metric))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", BUILDS)
 def test_a_clone_of_a_clone_does_not_grow(kind):
     metric = BUILDS[kind]().clone().clone()

@@ -131,7 +131,7 @@ def follow_the_table(rank, through, seed, folder):
 
 
 @every_log
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.sweep)])
 def test_random_keys_that_come_and_go(ranks, tmp_path, through, size):
     for seed in range(2):
         expected = [pytest.approx(modelled(seed, size, step), rel=1e-12) for step in range(STEPS)]

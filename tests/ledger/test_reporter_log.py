@@ -293,6 +293,7 @@ def in_a_subgroup_alone(rank):
     return [report.values for report in reports], everyone
 
 
+@pytest.mark.sweep
 def test_the_ranks_of_a_subgroup_may_report_alone(ranks):
     assert ranks(3, in_a_subgroup_alone) == [([{"loss": 2}, {"other": 6}], [3])] * 2 + [([], [3])]
 

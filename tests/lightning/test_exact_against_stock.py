@@ -11,7 +11,7 @@ from ddp_metrics.lightning import ExactLogging
 from tests.support.trainers import own_batches, trainer
 
 PACKAGES = ["lightning.pytorch", "pytorch_lightning"]
-both_packages = pytest.mark.parametrize("package", PACKAGES)
+both_packages = pytest.mark.parametrize("package", [PACKAGES[0], pytest.param(PACKAGES[1], marks=pytest.mark.sweep)])
 
 
 def recorder(package=PACKAGES[0]):

@@ -18,7 +18,9 @@ from tests.lightning.test_exact_against_stock import PACKAGES, recording_trainer
 from tests.support.trainers import our_warnings, own_batches, unchanged
 
 SHARDS = [[1.0, 2.0, 3.0, 4.0], [10.0, 20.0]]
-both_ways = pytest.mark.parametrize("mixins", [(ExactLogging,), ()], ids=["with the mixin", "without"])
+both_ways = pytest.mark.parametrize(
+    "mixins", [(ExactLogging,), pytest.param((), marks=pytest.mark.sweep)], ids=["with the mixin", "without"]
+)
 
 
 class Stream(IterableDataset):

@@ -148,6 +148,7 @@ class Compiled(Idle):
         self.log("loss", self.loss, on_step=False, on_epoch=True)
 
 
+@pytest.mark.sweep
 def test_a_compiled_module_logs_from_the_batch_end():
     fitter = trainer()
     fitter.fit(torch.compile(Compiled(), backend="aot_eager"), own_batches(list(torch.arange(4.0))))

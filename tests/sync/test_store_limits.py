@@ -27,6 +27,7 @@ def many_long_keys(rank, keys, characters):
     return (len(values), all(value == int(key[0]) for key, value in values.items())), afterwards(rank)
 
 
+@pytest.mark.sweep
 def test_keys_of_more_bytes_than_the_store_takes_at_once(ranks):
     assert ranks(3, many_long_keys, 100, 90_000) == [((300, True), [1] * 5)] * 3
 

@@ -202,6 +202,7 @@ def test_other_devices_read_nothing():
     assert {each.shape for each in token_statistics(torch.empty(4, 9, 500, device="meta"), target)} == {(4, 9)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("has_cpu_path", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_memory_stays_under_a_tenth_of_shifted_logits(monkeypatch, dtype, has_cpu_path):
