@@ -27,17 +27,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(pipe, rank):
+def _serve(pipe, rank, port):
     torch.set_num_threads(1)
+    # One connection for all tasks. torch looks up the host's name for each new one, which now and then takes seconds.
+    connection = dist.TCPStore(LOOPBACK, port)
     # Garbage may hold a process group, and a forked loader worker crashes if it frees that.
     os.register_at_fork(before=gc.collect)
     while task := pipe.recv():
-        function, args, size, port, prefix, backend = task
+        function, args, size, prefix, backend = task
         environment = dict(os.environ)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
         os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port))
         try:
-            store = dist.PrefixStore(prefix, dist.TCPStore(LOOPBACK, port))
+            store = dist.PrefixStore(prefix, connection)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
             pipe.send((True, _plain(function(rank, *args))))
         except BaseException:
@@ -77,7 +79,7 @@ class Ranks:
         """Return ``function(rank, *args)`` of each rank. Those in `dying` may end without an answer, and give None."""
         while len(self._workers) < size:
             ours, theirs = self._context.Pipe()
-            process = self._context.Process(target=_serve, args=(theirs, len(self._workers)))
+            process = self._context.Process(target=_serve, args=(theirs, len(self._workers), self._store.port))
             process.start()
             theirs.close()
             self._workers.append((process, ours))
@@ -85,7 +87,7 @@ class Ranks:
         pipes = [pipe for _, pipe in self._workers[:size]]
         try:
             for pipe in pipes:
-                pipe.send((function, args, size, self._store.port, f"test{self._calls}", backend))
+                pipe.send((function, args, size, f"test{self._calls}", backend))
             results = self._collect(pipes, dying, monotonic() + deadline)
         except BaseException:
             self.close()
