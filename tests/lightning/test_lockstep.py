@@ -21,8 +21,6 @@ SHARDS = [[1.0, 2.0, 3.0, 4.0], [10.0, 20.0]]
 both_ways = pytest.mark.parametrize(
     "mixins", [(ExactLogging,), pytest.param((), marks=pytest.mark.sweep)], ids=["with the mixin", "without"]
 )
-    "mixins", [(ExactLogging,), pytest.param((), marks=pytest.mark.sweep)], ids=["with the mixin", "without"]
-)
 
 
 class Stream(IterableDataset):
