@@ -164,3 +164,9 @@ def through_distributed_checkpoint(rank, folder):
 
 def test_torch_distributed_checkpoint(ranks, tmp_path):
     assert ranks(2, through_distributed_checkpoint, tmp_path) == [(10, 4, 0)] * 2
+
+
+@pytest.mark.parametrize("version", [0, -1])
+def test_a_version_that_no_release_has_written_is_refused(version):
+    with pytest.raises(ValueError, match='with a "version"'):
+        MeanLoss().load_global_state_dict({**MeanLoss().global_state_dict(), "version": version})

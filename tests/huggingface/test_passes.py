@@ -77,6 +77,16 @@ def test_the_trained_models_pass_is_scored(everywhere, override):
     everywhere(check_override, override)
 
 
+def test_a_batch_that_the_trainer_has_copied_is_still_known_as_its_own(tmp_path):
+    class Copies(overriding(after_other_data)):
+        def _prepare_inputs(self, inputs):
+            return {name: value.clone() for name, value in super()._prepare_inputs(inputs).items()}
+
+    trainer = trainer_for(llama(), tmp_path, text(16), text(5, 1), kind=Copies)
+    track(trainer)
+    check_run(trainer, text(16), text(5, 1))
+
+
 def check_two_passes_with_dropout(folder):
     sums = torch.zeros(2, dtype=torch.float64)
 
