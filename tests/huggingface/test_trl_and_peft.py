@@ -94,7 +94,8 @@ def sft_trainer(model, folder, train, evaluation, **options):
 SFT = {
     "plain": (llama, {}),
     "experts": (mixtral, {}),
-    "LoRA": (lambda: adapted(llama(), "LoraConfig"), {}),
+    # Under DDP, an adapter fails with the reentrant kind, which is the default of transformers 4.
+    "LoRA": (lambda: adapted(llama(), "LoraConfig"), {"gradient_checkpointing_kwargs": {"use_reentrant": False}}),
     "prompt tuning": (lambda: adapted(llama(), "PromptTuningConfig"), {"gradient_checkpointing": False}),
     "label smoothing": (llama, {"label_smoothing_factor": 0.3, "loss_type": "nll"}),
     "another loss": (llama, {"loss_type": "dft"}),
