@@ -46,6 +46,9 @@ def _serve(pipe, rank, port):
             pipe.send((False, traceback.format_exc()))
         # The group stays up until all have answered, or a quick rank would cut off a slow one.
         pipe.recv()
+        # DDP must go before its group. If it frees the group, torch can deadlock: it keeps Python's lock while it
+        # waits for gloo's threads, which need that lock.
+        gc.collect()
         dist.destroy_process_group()
         os.environ.clear()
         os.environ.update(environment)
