@@ -119,6 +119,7 @@ def test_never_updated(old, kind):
     assert floats(SPECIMENS[kind].feed(metric, [1, 2, 3]).compute()) == right(kind, [[1, 2, 3]])
 
 
+@pytest.mark.sweep
 @every_metric
 def test_pickled_while_synced(old, kind):
     metric = old("synced")[kind]

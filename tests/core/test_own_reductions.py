@@ -129,6 +129,7 @@ STATES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", STATES)
 def test_by_every_route_and_after_a_resume_on_fewer_ranks(ranks, name):
     kind, arguments, batches, expected, later, resumed = STATES[name]

@@ -50,6 +50,7 @@ def doubled_by_every_route(rank, kind):
     return count, calls, local_values(metric), global_values(metric)
 
 
+@pytest.mark.sweep
 @every_metric
 def test_an_overridden_formula_holds_on_every_route(ranks, kind):
     for rank, (count, calls, local, everywhere) in enumerate(ranks(3, doubled_by_every_route, kind)):

@@ -104,6 +104,7 @@ def ratio_of_the_losses(folder):
     return metrics["eval_loss"] / metrics["eval_sample_loss"]
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(IS_VERSION_4, reason="its `eval_loss` is right here")
 def test_an_eval_loss_that_is_twice_the_truth_is_named(run_on):
     assert run_on(2, ratio_of_the_losses) == [pytest.approx(2)] * 2

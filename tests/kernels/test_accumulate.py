@@ -168,6 +168,7 @@ def test_many_members_each_take_the_update_once(backend, members, size):
     assert [each.item() for each in metrics.compute().values()] == [5 if index % 3 else 3 for index in range(members)]
 
 
+@pytest.mark.sweep
 def test_more_members_than_a_compiled_step_passes_at_once(backend, monkeypatch):
     if backend.uses_kernels:
         monkeypatch.setattr("ddp_metrics.kernels.triton_accumulate.MAX_SLOTS", 4)

@@ -96,6 +96,7 @@ def test_they_agree_with_numpy(backend, shapes, nonfinite):
     check_against_numpy(backend, SHAPES[shapes], nonfinite)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("nonfinite", ["propagate", "skip"])
 @pytest.mark.parametrize("shapes", LARGE_SHAPES)

@@ -175,6 +175,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 @both_packages
 @pytest.mark.parametrize("setting", SETTINGS)

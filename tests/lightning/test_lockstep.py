@@ -171,6 +171,7 @@ def train(rank, kind, mixins, options):
     return weights_of(module), [value for _, value in fitter.logger.series.get("val", [])]
 
 
+@pytest.mark.sweep
 @both_ways
 @pytest.mark.parametrize(
     ("size", "kind", "options", "validations"),

@@ -63,6 +63,7 @@ def epoch(mean, validated, whole_run):
     return pytest.approx([mean] * 3, rel=1e-6), validated, whole_run
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize(
     ("saving", "options", "name"),

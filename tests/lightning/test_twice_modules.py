@@ -171,7 +171,8 @@ def validated_on_one_process(kind, weights):
     )
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("kind", [Regressor, Regression, Retrieval, Translation, Detection])
 def test_a_module_gets_the_values_of_one_process(ranks, size, kind):
     if kind is Detection:
@@ -181,7 +182,7 @@ def test_a_module_gets_the_values_of_one_process(ranks, size, kind):
     assert ({key: outcome.values[key] for key in expected}, outcome.warnings) == (close_to(expected), [])
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("kind", [StackedOutputs, Contrastive])
 def test_a_module_that_gathers_ends_with_a_warning(ranks, size, kind):
     assert ["gather_samples" in message for message in with_and_without(ranks, size, train, kind, 2).warnings] == [True]

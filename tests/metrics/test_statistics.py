@@ -144,6 +144,7 @@ def test_every_backend(backend, offset):
     assert_right(floats(metrics.compute()), data, offset)
 
 
+@pytest.mark.sweep
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 1000), st.sampled_from([0, 3, -1e6, 1e12]), st.data())
 def test_no_split_into_ranks_and_batches_changes_a_result(seed, offset, draw):

@@ -93,6 +93,7 @@ def far_ahead_of_a_peer(rank):
     return taken
 
 
+@pytest.mark.sweep
 def test_a_rank_waits_once_it_is_64_reports_ahead(ranks):
     assert ranks(2, far_ahead_of_a_peer) == [64, 65]
 

@@ -69,6 +69,7 @@ def left_alone(rank, name):
     return lines, message
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     [name if index in (2, 7) else pytest.param(name, marks=pytest.mark.sweep) for index, name in enumerate(CALLS)],
@@ -96,6 +97,7 @@ def under_join(rank):
     return [line for line in lines if "has waited" in line]
 
 
+@pytest.mark.sweep
 def test_a_report_that_a_joined_rank_never_starts_is_named_while_ddp_hangs(ranks):
     line = ranks(2, under_join)[1][-1]
     assert line.startswith("compute() of MetricCollection(")

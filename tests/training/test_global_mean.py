@@ -121,6 +121,7 @@ def test_it_reads_no_tensor():
     assert values.grad.shape == (4,)
 
 
+@pytest.mark.sweep
 def test_it_compiles_into_one_graph():
     compiled = torch.compile(global_mean, fullgraph=True, backend="aot_eager")
     values = torch.tensor([1.0, 3.0], requires_grad=True)

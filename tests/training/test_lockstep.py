@@ -118,6 +118,7 @@ def scales_of(rank, kind):
         gc.freeze()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_unequal_batches_in_equally_many_windows_are_no_error(ranks, kind):
     assert ranks(2, scales_of, kind) == [[2 / 4, 2 / 3]] * 2

@@ -73,13 +73,14 @@ def pipeline(rank, shape, group):
     return lines + [str(each.message) for each in caught]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "group", "shown"),
     [
         ((2, 2, 1), "default", "loss 2.5"),
         ((2, 2, 1), "dp", "`process_group` must span"),
         ((3, 1, 1), "default", "loss 1"),
-        pytest.param((2, 2, 2), "all three", "loss 2.5", marks=pytest.mark.sweep),
+        ((2, 2, 2), "all three", "loss 2.5"),
     ],
 )
 def test_pipeline_stages(ranks, shape, group, shown):
